@@ -1,0 +1,57 @@
+"""The ``zero3`` command. Exit 0: sound. 1: a fault found. 2: misuse, or no verdict.
+
+Each subcommand is a module here with ``add_arguments(parser)`` and ``run(args) -> int``. Only the
+one asked for is imported. What follows ``--`` is in ``args.rest`` for a module that sets
+``TAKES_REST``.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from pytest_zero3 import __version__
+from pytest_zero3.errors import Zero3Error
+
+COMMANDS = {
+    "check": "say whether saved checkpoints are whole, and why not",
+    "matrix": "run tests on several stacks of library versions",
+    "bisect": "find the release or commit that broke, or fixed, a test",
+}
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="zero3", epilog="Exit 0: sound. 1: a fault found. 2: misuse, or no verdict."
+    )
+    parser.add_argument("--version", action="version", version=f"pytest-zero3 {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        if argv[:1] != [name]:
+            continue
+        module = import_module(f"{__name__}.{name}")
+        module.add_arguments(subparser)
+        rest: list[str] = []
+        if getattr(module, "TAKES_REST", False) and "--" in argv:
+            split = argv.index("--")
+            argv, rest = argv[:split], argv[split + 1 :]
+        subparser.set_defaults(run=module.run, rest=rest)
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parse(list(sys.argv[1:] if argv is None else argv))
+    try:
+        return int(args.run(args))
+    except Zero3Error as error:
+        print(f"zero3: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("zero3: interrupted", file=sys.stderr)
+    except BrokenPipeError:
+        # The reader, such as `head`, has gone. Keep the flush at exit from failing too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 2

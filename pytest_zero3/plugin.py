@@ -1,0 +1,1 @@
+"""The pytest entry point: hooks and options only."""
