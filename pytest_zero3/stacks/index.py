@@ -1,0 +1,93 @@
+"""Which releases of a package exist, and when each came out."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import logging
+from dataclasses import dataclass
+
+from packaging.requirements import Requirement
+from packaging.version import InvalidVersion, Version
+
+from pytest_zero3.stacks import uv
+from pytest_zero3.stacks.spec import BuildError, NetworkError
+
+
+@dataclass(frozen=True)
+class Release:
+    version: Version
+    #: The day, in UTC, of its first file. Not every index tells.
+    date: datetime.date | None
+    yanked: bool
+
+
+def releases(name: str) -> list[Release]:
+    """Those that this Python can install, oldest version first, from the indexes that uv uses."""
+    settings = uv.index_settings()
+    extra = f"{settings.get('UV_INDEX', '')} {settings.get('UV_EXTRA_INDEX_URL', '')}".split()
+    default = settings.get("UV_DEFAULT_INDEX") or settings.get("UV_INDEX_URL")
+    links = tuple(filter(None, settings.get("UV_FIND_LINKS", "").split(",")))
+    found: list[Release] = []
+    for index in [*extra, default or "https://pypi.org/simple/"]:
+        # uv lets an index be named, as NAME=URL, and takes a package from the first that has it.
+        label, _, url = index.partition("=")
+        if found := _fetch(name, (url if url and "/" not in label else index,), ()):
+            break
+    if links:
+        found = [*_fetch(name, (), links), *found]
+    return sorted({r.version: r for r in found}.values(), key=lambda release: release.version)
+
+
+@functools.cache
+def _fetch(name: str, indexes: tuple[str, ...], links: tuple[str, ...]) -> list[Release]:
+    try:
+        from unearth import PackageFinder
+    except ImportError:
+        raise BuildError("listing releases needs unearth; run: pip install unearth") from None
+
+    logging.getLogger("unearth").setLevel(logging.ERROR)
+    finder = PackageFinder(index_urls=indexes, find_links=links)
+    try:
+        packages = list(finder.find_all_packages(name, allow_yanked=True))
+    except Exception as error:  # its HTTP client, and so the class, varies by release
+        raise NetworkError(
+            f"cannot list the releases of {name}; check the network and the index settings "
+            f"({error or type(error).__name__})"
+        ) from None
+    found: dict[Version, Release] = {}
+    for package in packages:
+        try:
+            version = Version(package.version or "")
+        except InvalidVersion:
+            continue
+        time = package.link.upload_time
+        days = [time.date()] if time else []
+        yanked = package.link.is_yanked
+        if other := found.get(version):
+            days += [other.date] if other.date else []
+            yanked = yanked and other.yanked
+        found[version] = Release(version, min(days, default=None), yanked)
+    return list(found.values())
+
+
+def earliest(requirement: Requirement) -> Release:
+    """The first release that meets `requirement`, or an error that names the nearest ones."""
+    name, specifier = requirement.name, requirement.specifier
+    known = releases(name)
+    if not known:
+        raise BuildError(f"the index has no package {name} for this Python; check the spelling")
+    matching = set(specifier.filter(release.version for release in known))
+    if matching:
+        return next(release for release in known if release.version in matching)
+    versions = [release.version for release in known if not release.version.is_prerelease]
+    try:
+        wanted = Version(next(iter(specifier)).version.removesuffix(".*"))
+        position = sum(version < wanted for version in versions)
+    except InvalidVersion:
+        position = len(versions)
+    near = ", ".join(map(str, versions[max(position - 2, 0) : position + 2]))
+    raise BuildError(
+        f"{name} has no release {str(specifier).removeprefix('==')}"
+        + (f"; the nearest are {near}" if near else "")
+    )

@@ -1,0 +1,200 @@
+"""From pins and a date to exact versions, and from overrides to the few that must change."""
+
+from __future__ import annotations
+
+import datetime
+import re
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from pytest_zero3.stacks import index, uv
+from pytest_zero3.stacks.cache import Cache
+from pytest_zero3.stacks.distributions import PLUGIN, Distribution, closure, unmet
+from pytest_zero3.stacks.spec import BuildError, NetworkError, Pin, Stack
+
+#: These run the tests, so they keep the host's versions whatever the date.
+_TOOLS = ("pytest", "hypothesis")
+
+
+@dataclass(frozen=True)
+class Lock:
+    #: Package name to ``name==version`` or ``name @ url``.
+    lines: dict[str, str]
+    #: The packages that are newer than the stack's date.
+    late: list[str]
+
+
+def plugin_requirements(host: Mapping[str, Distribution]) -> list[Requirement]:
+    """What the plugin needs in a stack, but for torch."""
+    if PLUGIN not in host:
+        raise BuildError(f"{PLUGIN} is not installed, so no stack can load it; pip install it")
+    wanted = {r.name: r for r in host[PLUGIN].requirements() if r.name != "torch"}
+    for name in _TOOLS:
+        if name in host and host[name].from_index:
+            wanted[name] = Requirement(f"{name}=={host[name].version}")
+    return list(wanted.values())
+
+
+def resolve_stack(stack: Stack, host: Mapping[str, Distribution], cache: Cache) -> Lock:
+    """Resolve as of the date, then add the tools and raise only what they or torch need raised."""
+    pinned = {pin.name for pin in stack.pins}
+    own_torch = "torch" in pinned
+    if not own_torch and "torch" not in {*host, *stack.without}:
+        raise BuildError("torch is not installed here, so none can be shared; install or pin it")
+    absent = {*stack.without, PLUGIN, *([] if own_torch else ["torch"])}
+    needs = [r for r in plugin_requirements(host) if r.name not in pinned | absent]
+    roots = [str(pin.requirement) for pin in stack.pins]
+    dated_roots = roots + [r.name for r in needs if r.name not in _TOOLS]
+    late: list[str] = []
+    try:
+        try:
+            dated = _compile(cache, dated_roots, absent, date=stack.date)
+        except NetworkError:
+            raise
+        except BuildError:
+            first = {pin.name: release_date(pin) for pin in stack.pins}
+            late = [name for name, day in first.items() if day and stack.date and day > stack.date]
+            if not late:
+                raise
+            dated = _compile(cache, dated_roots, absent, date=stack.date, undated=late)
+
+        if not own_torch:
+            shared = closure("torch", host)
+            needs += [
+                requirement
+                for name, distribution in shared.items()
+                if name not in dated
+                for requirement in distribution.requirements()
+                if requirement.name in dated.keys() - pinned
+            ]
+        floors = [
+            line if name in pinned or " @ " in line else line.replace("==", ">=")
+            for name, line in dated.items()
+            if name in pinned or name not in _TOOLS
+        ]
+        # A URL must be given once, and `floors` has it with its commit.
+        extras = [str(pin.requirement) for pin in stack.pins if not pin.requirement.url]
+        lines = _compile(cache, [*floors, *extras, *map(str, needs)], absent, lowest=True)
+    except _BadPin:
+        raise
+    except BuildError as error:
+        raise blame(error, stack.pins, stack.source) from None
+    return Lock(lines, sorted({*late, *(n for n in lines if lines[n] != dated.get(n))}))
+
+
+def resolve_overrides(
+    pins: Sequence[Pin],
+    base: Mapping[str, Distribution],
+    cache: Cache,
+    *,
+    date: datetime.date | None,
+    late: Collection[str],
+    without: Collection[str],
+) -> dict[str, str]:
+    """The lock lines to lay over `base`: `pins`, and whatever their own requirements force.
+
+    What other packages ask of an overridden one is ignored. A package that cannot live with a
+    forced one, as datasets with another huggingface_hub, moves too.
+    """
+    overridden = {pin.name for pin in pins}
+    fixed = {name for name, found in base.items() if not found.from_index}
+    absent = {"torch", PLUGIN, *without, *fixed} - overridden
+    current = {n: f"{n}=={d.version}" for n, d in base.items() if n not in absent | overridden}
+    requirements = [str(pin.requirement) for pin in pins]
+    movers: set[str] = set()
+    while True:
+        try:
+            lines = _compile(
+                cache,
+                [*requirements, *sorted(movers)],
+                absent,
+                date=date,
+                undated=set(late) - overridden,
+                prefer=current.values(),
+                force=requirements,
+            )
+        except BuildError as error:
+            if not isinstance(error, NetworkError):
+                for pin in pins:
+                    release_date(pin)
+            raise blame(error, pins, ", ".join(pin.origin for pin in pins)) from None
+        changed = {name: line for name, line in lines.items() if line != current.get(name)}
+        forced = {
+            name: line.partition("==")[2]
+            for name, line in changed.items()
+            if name not in overridden and " @ " not in line
+        }
+        broken = {found.name for found, _ in unmet(base, forced)} - lines.keys() - absent
+        if not broken:
+            return changed
+        movers |= broken
+
+
+class _BadPin(BuildError):
+    """The message already names the file and the key."""
+
+
+def release_date(pin: Pin) -> datetime.date | None:
+    """The first day on which `pin` could be met, if an index tells. Raises if it never could."""
+    if pin.requirement.url:
+        return None
+    try:
+        return index.earliest(pin.requirement).date
+    except NetworkError:
+        return None
+    except BuildError as error:
+        raise _BadPin(f"{pin.origin}: {error}") from None
+
+
+def known_date(pin: Pin) -> datetime.date | None:
+    """`release_date`, but leaving it to uv to refuse: it may be set up with further indexes."""
+    try:
+        return release_date(pin)
+    except BuildError:
+        return None
+
+
+def blame(error: BuildError, pins: Iterable[Pin], fallback: str) -> BuildError:
+    """`error`, led by the file and keys of the pins that it mentions."""
+    words = {canonicalize_name(word.strip(".")) for word in re.findall(r"[\w.-]+", str(error))}
+    origins = [pin.origin for pin in pins if pin.name in words] or [fallback]
+    file = origins[0].partition(": ")[0] + ": "
+    where = ", ".join([origins[0], *(origin.removeprefix(file) for origin in origins[1:])])
+    cause = re.sub(r"^No solution found when resolving dependencies:?", "conflict:", str(error))
+    return type(error)(f"{where}: {cause}", error.log)
+
+
+def _compile(
+    cache: Cache,
+    requirements: Iterable[str],
+    absent: Iterable[str],
+    *,
+    date: datetime.date | None = None,
+    undated: Iterable[str] = (),
+    prefer: Iterable[str] = (),
+    force: Iterable[str] = (),
+    lowest: bool = False,
+) -> dict[str, str]:
+    """One ``uv pip compile``. `force` replaces what any package asks of the same name."""
+    never = [f"{name}; sys_platform == 'never'" for name in sorted(absent)]
+    options = ["--resolution=lowest-direct"] if lowest else []
+    if date:
+        options.append(f"--exclude-newer={date}T23:59:59Z")
+        options += [f"--exclude-newer-package={name}=2999-01-01T00:00:00Z" for name in undated]
+    with cache.scratch() as folder:
+        # uv keeps the versions that it finds in its output file, where it can.
+        texts = {"wanted.in": requirements, "forced.in": [*never, *force], "lock.txt": prefer}
+        for name, lines in texts.items():
+            (folder / name).write_text("\n".join(lines), encoding="utf-8")
+        uv.run(
+            *("pip", "compile", "wanted.in", "--overrides=forced.in", "--output-file=lock.txt"),
+            *("--no-header", "--no-annotate", "--no-sources", "--quiet"),
+            *("--python", sys.executable, *options),
+            cwd=folder,
+        )
+        lines = (folder / "lock.txt").read_text(encoding="utf-8").splitlines()
+    return {canonicalize_name(Requirement(line).name): line for line in lines if line[:1].isalnum()}

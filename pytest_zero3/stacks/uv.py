@@ -1,0 +1,79 @@
+"""Run uv, and turn its failures into one line."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from pytest_zero3.stacks.spec import BuildError, NetworkError
+
+#: Old deepspeed does not build with the first. The others would aim uv at the wrong environment,
+#: or change a resolution behind the back of the cache.
+_DROPPED = (
+    "DS_ACCELERATOR", "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "UV_PYTHON", "UV_SYSTEM_PYTHON",
+    "UV_CONSTRAINT", "UV_OVERRIDE", "UV_EXCLUDE", "UV_EXCLUDE_NEWER", "UV_RESOLUTION",
+)  # fmt: skip
+_OFFLINE = re.compile(
+    r"Failed to fetch|error sending request|network was disabled|Network connectivity is disabled"
+    r"|Could not resolve host|unable to access",
+    re.IGNORECASE,
+)
+
+
+def index_settings() -> dict[str, str]:
+    """The variables that say where packages come from. pip's index stands in for uv's."""
+    names = ("DEFAULT_INDEX", "INDEX_URL", "INDEX", "EXTRA_INDEX_URL", "FIND_LINKS")
+    settings = {f"UV_{name}": os.environ.get(f"UV_{name}") for name in names}
+    if not (settings["UV_DEFAULT_INDEX"] or settings["UV_INDEX_URL"]):
+        settings["UV_DEFAULT_INDEX"] = os.environ.get("PIP_INDEX_URL")
+    return {name: value for name, value in settings.items() if value}
+
+
+def _executable() -> str:
+    try:
+        from uv import find_uv_bin
+
+        return str(find_uv_bin())
+    except (ImportError, FileNotFoundError):
+        if found := shutil.which("uv"):
+            return found
+    raise BuildError("stacks are built with uv, which is not installed; run: pip install uv")
+
+
+def run(*args: str | Path, cwd: Path) -> None:
+    """`cwd` is a folder of ours, so that the settings of the user's project do not apply."""
+    environ = {name: value for name, value in os.environ.items() if name not in _DROPPED}
+    done = subprocess.run(
+        [_executable(), "--color=never", "--no-progress", *map(str, args)],
+        cwd=cwd,
+        env={**environ, **index_settings(), "UV_NO_WRAP": "1", "GIT_TERMINAL_PROMPT": "0"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    if done.returncode == 0:
+        return
+    if _OFFLINE.search(done.stdout):
+        raise NetworkError(
+            f"a download failed; check the network and the index settings ({_gist(done.stdout)})",
+            done.stdout,
+        )
+    raise BuildError(_gist(done.stdout), done.stdout)
+
+
+def _gist(output: str) -> str:
+    """uv's chain of causes, and the last words of a build backend that it quotes."""
+    start = re.search(r"^\s*(error:|\u00d7)", output, re.MULTILINE)
+    text = re.split(r"\n\s*(?:hint|help):", output[start.end() if start else 0 :])[0]
+    causes, *quoted = re.split(r"\[std(?:out|err)\]", text)
+    if quoted and quoted[-1].strip():
+        causes += ": " + quoted[-1].strip().splitlines()[-1]
+    causes = re.sub(r"\s*(Caused by:|cause:|[\u251c\u2570]\u2500\u25b6)", ":", causes)
+    gist = " ".join(causes.replace("\u2502", " ").split()).replace(":: ", ": ").replace(" :", ":")
+    return gist if len(gist) <= 600 else f"{gist[:300]} ... {gist[-300:]}"
