@@ -1,0 +1,95 @@
+"""One set of weights, wherever it came from: shapes at once, values on demand."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pytest_zero3.weights.findings import Finding
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# A save may cast between these and still be sound.
+FLOATS = frozenset({"float16", "bfloat16", "float32", "float64"})
+
+
+class Spec(NamedTuple):
+    """A tensor without its values. ``dtype`` is torch's name, without the ``torch.``."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Spec:
+        return cls(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dims(self) -> str:
+        return str(list(self.shape))
+
+
+@dataclass(eq=False, repr=False)
+class Weights(Mapping[str, "Tensor"]):
+    """A lazy mapping of names to tensors, with what is known about where they were saved."""
+
+    format: str
+    specs: dict[str, Spec]
+    load: Callable[[str], Tensor]
+    path: Path | None = None
+    findings: list[Finding] = field(default_factory=list)
+    """What the reader noticed."""
+    ties: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each name known to be tied, all the names of that tensor."""
+    optional: frozenset[str] = frozenset()
+    """As a reference: the keys that a sound save may leave out."""
+    computed: frozenset[str] = frozenset()
+    """As a reference: the keys whose values were calculated, so match only up to rounding."""
+    world_size: int | None = None
+    config: dict[str, Any] | None = None
+    adapter_config: dict[str, Any] | None = None
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.specs:
+            raise KeyError(name)
+        return self.load(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.specs
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.specs)
+
+    def __len__(self) -> int:
+        return len(self.specs)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} tensors in {self.path or self.format}>"
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.path is not None and self.path.name.startswith("adapter_model.")
+
+
+class Damaged(Exception):
+    """Raised by a reader when the files are too broken to give a set of weights."""
+
+    def __init__(self, *findings: Finding) -> None:
+        super().__init__(*findings)
+        self.findings = list(findings)
+
+
+def tie_groups(identities: Mapping[str, object]) -> dict[str, tuple[str, ...]]:
+    """For each name that shares its identity with another, all the names that do."""
+    groups: dict[object, list[str]] = {}
+    for name, identity in identities.items():
+        groups.setdefault(identity, []).append(name)
+    shared = [tuple(names) for names in groups.values() if len(names) > 1]
+    return {name: names for names in shared for name in names}

@@ -1,0 +1,1 @@
+"""The checks. Each takes ``Weights`` and returns findings; none knows about files."""

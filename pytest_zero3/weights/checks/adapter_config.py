@@ -1,0 +1,107 @@
+"""Shapes and keys against peft's ``adapter_config.json``."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from pytest_zero3.weights.base import Weights
+from pytest_zero3.weights.checks.model_config import mismatch, number
+from pytest_zero3.weights.findings import Finding, Tally, finding
+
+LORA_HALF = re.compile(r"(?P<layer>.+)\.lora_(?P<embedding>embedding_)?(?P<half>[AB])(\.weight)?")
+_NEEDED = "keys that adapter_config.json needs are missing"
+
+
+def check_adapter_config(weights: Weights) -> list[Finding]:
+    config = weights.adapter_config
+    if not config:
+        return []
+    tally = Tally()
+    kind = config.get("peft_type")
+    if kind == "LORA":
+        _lora(weights, config, tally)
+    elif kind in ("PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING"):
+        _prompt(weights, config, tally)
+    _modules_to_save(weights, config, tally)
+    findings = tally.findings()
+    marker = {"LORA": "lora_", "IA3": "ia3_"}.get(str(kind))
+    if marker and not any(marker in key for key in weights):
+        findings.append(finding("missing-keys", f"the adapter holds no {marker}* tensor"))
+    return findings
+
+
+def other_half(match: re.Match[str]) -> str:
+    key, place = match[0], match.start("half")
+    return key[:place] + {"A": "B", "B": "A"}[match["half"]] + key[place + 1 :]
+
+
+def _lora(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
+    for key, spec in weights.specs.items():
+        match = LORA_HALF.fullmatch(key)
+        if not match:
+            continue
+        if other_half(match) not in weights:
+            tally.add("missing-keys", other_half(match), _NEEDED)
+        magnitude = f"{match['layer']}.lora_magnitude_vector"
+        has_magnitude = magnitude in weights or f"{magnitude}.weight" in weights
+        if config.get("use_dora") and match["half"] == "A" and not has_magnitude:
+            tally.add("missing-keys", magnitude, _NEEDED)
+        ranks = _ranks(config, match["layer"])
+        # Block-diagonal LoRA stores one half packed.
+        if len(spec.shape) < 2 or not all(ranks) or config.get("use_bdlora"):
+            continue
+        axis = "AB".index(match["half"])
+        size = spec.shape[axis]
+        # A targeted parameter stacks one adapter per expert; a grouped convolution splits B.
+        stacked = config.get("target_parameters") and any(size % rank == 0 for rank in ranks)
+        split = axis and len(spec.shape) > 2 and size and ranks[0] % size == 0
+        if not size or not (size in ranks or stacked or split):
+            expected = (*spec.shape[:axis], ranks[0], *spec.shape[axis + 1 :])
+            said = f"{list(expected)} for r={ranks[0]} in adapter_config.json"
+            tally.add("config-mismatch", key, expected=said, found=spec.dims)
+
+
+def _ranks(config: dict[str, Any], layer: str) -> list[int]:
+    """The ranks that this layer may have."""
+    patterns = config.get("rank_pattern")
+    patterns = patterns if isinstance(patterns, dict) else {}
+    if config.get("target_parameters"):  # Their patterns name the parameter, which keys do not.
+        return [number(config, "r"), *(number(patterns, pattern) for pattern in patterns)]
+    name = layer.removeprefix("base_model.model.")
+    for pattern in patterns:
+        try:
+            if re.fullmatch(rf"(.*\.)?({pattern})", name):
+                return [number(patterns, pattern)]
+        except re.error:
+            continue
+    return [number(config, "r")]
+
+
+def _prompt(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
+    spec = weights.specs.get("prompt_embeddings")
+    if spec is None:
+        tally.add("missing-keys", "prompt_embeddings", _NEEDED)
+        return
+    tokens, width = number(config, "num_virtual_tokens"), number(config, "token_dim")
+    if config["peft_type"] == "PREFIX_TUNING":
+        expected = (tokens, 2 * number(config, "num_layers") * width)
+    else:
+        expected = (tokens * (number(config, "num_transformer_submodules") or 1), width)
+    if all(expected) and spec.shape != expected:
+        code = mismatch(spec, expected) or "config-mismatch"
+        said = f"{list(expected)} by adapter_config.json"
+        tally.add(code, "prompt_embeddings", expected=said, found=spec.dims)
+
+
+def _modules_to_save(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
+    """peft ignores a name that matches no module, so only those sure to exist are required."""
+    names = config.get("modules_to_save")
+    if not isinstance(names, list) or config.get("ensure_weight_tying"):
+        return
+    is_llama_like = any(re.search(r"\.model\.layers\.\d+\.self_attn\.", key) for key in weights)
+    sure = ["embed_tokens"] * is_llama_like
+    sure += ["lm_head"] * (is_llama_like and config.get("task_type") == "CAUSAL_LM")
+    for name in sure:
+        if name in names and not any(f".{name}." in key for key in weights):
+            tally.add("missing-keys", f"{name}.weight", _NEEDED)

@@ -1,0 +1,136 @@
+"""Names, shapes and dtypes against a reference."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from pytest_zero3.weights.base import FLOATS, Weights
+from pytest_zero3.weights.checks.model_config import mismatch
+from pytest_zero3.weights.findings import Finding, Tally, finding
+from pytest_zero3.weights.names import (
+    INPUT_EMBEDDING,
+    OUTPUT_EMBEDDING,
+    WRAPPERS,
+    without_adapter_name,
+    without_wrappers,
+)
+
+Pairs = list[tuple[str, str]]
+"""Saved keys, each with the reference key that it must equal."""
+
+
+def pair_keys(saved: Weights, reference: Weights) -> tuple[Pairs, list[Finding]]:
+    """Match the keys up. A misnamed key is reported once, and is then compared all the same."""
+    tally = Tally()
+    names = {}
+    bare = {without_wrappers(key): key for key in reference}
+    for key in saved:
+        name = key
+        if name not in reference and (wrappers := WRAPPERS.intersection(key.split("."))):
+            name = without_wrappers(key)
+            if saved.format != "deepspeed":
+                tally.add("wrapper-name-in-keys", key, found=min(wrappers))
+        if name not in reference and without_adapter_name(name) in reference:
+            name = without_adapter_name(name)
+            if saved.format != "deepspeed":
+                tally.add("adapter-name-in-keys", key, expected=name)
+        names[key] = name if name in reference else bare.get(name, name)
+    findings = tally.findings()
+
+    extra, lacking = _common_prefix(names.values(), reference), ""
+    if not extra:
+        lacking = _common_prefix(reference, set(names.values()))
+    if extra or lacking:
+        names = {key: lacking + name.removeprefix(extra) for key, name in names.items()}
+        message = f"every key starts with {extra!r}" if extra else f"every key lacks {lacking!r}"
+        findings.append(finding("key-prefix", message, keys=saved))
+
+    pairs = [(key, name) for key, name in names.items() if name in reference]
+    holders = {name: key for key, name in pairs}
+    tally = Tally()
+    for name in reference:
+        if name in holders or name in reference.optional:
+            continue
+        twin = _twin(name, reference, holders)
+        if twin and _restores_ties(saved):
+            pairs.append((holders[twin], name))
+        elif twin in reference.ties.get(name, ()):
+            tally.add(
+                "missing-keys",
+                name,
+                "a tied weight's second name is missing",
+                cause="named_parameters() and safetensors list a tied weight once, and only "
+                "safetensors beside a config.json that ties them gets the other name back",
+                fix="save every key of state_dict(), or use save_pretrained",
+            )
+        else:
+            tally.add("missing-keys", name, expected=reference.specs[name].dims)
+    for key, name in names.items():
+        if name in reference:
+            continue
+        twin = _twin(key, saved, {holders[each]: each for each in holders})
+        if twin and _restores_ties(reference):
+            pairs.append((key, names[twin]))
+        else:
+            tally.add("unexpected-keys", key)
+    return pairs, findings + tally.findings()
+
+
+def _common_prefix(longer: Iterable[str], shorter: Iterable[str]) -> str:
+    """The prefix that all of ``longer`` have, and without which more of them are in ``shorter``."""
+    keys, known = list(longer), set(shorter)
+    votes: Counter[str] = Counter()
+    prefix = ""
+    for part in keys[0].split(".")[:-1] if keys else ():
+        prefix += f"{part}."
+        if not all(key.startswith(prefix) for key in keys):
+            break
+        votes[prefix] = sum(key.removeprefix(prefix) in known for key in keys)
+    best, matched = votes.most_common(1)[0] if votes else ("", 0)
+    return best if matched > sum(key in known for key in keys) else ""
+
+
+def _restores_ties(weights: Weights) -> bool:
+    if not weights.format.endswith("safetensors") or weights.config is None:
+        return False
+    text = weights.config.get("text_config")
+    inner = text.get("tie_word_embeddings") if isinstance(text, dict) else None
+    # Before version 5, transformers left the setting out when it was true.
+    return bool(weights.config.get("tie_word_embeddings", inner is not False) or inner)
+
+
+def _twin(name: str, weights: Weights, present: dict[str, str]) -> str | None:
+    """A present key that is, or for all that is known may be, the same tensor as this one."""
+    if known := [twin for twin in weights.ties.get(name, ()) if twin in present]:
+        return known[0]
+    # A snapshot knows its ties. Copies of tensors have lost them, so there names must tell.
+    if weights.format == "snapshot":
+        return None
+    if not (OUTPUT_EMBEDDING.search(name) or INPUT_EMBEDDING.search(name)):
+        return None
+    alike = (
+        twin
+        for pattern in (INPUT_EMBEDDING, OUTPUT_EMBEDDING)
+        for twin in present
+        if pattern.search(twin) and weights.specs[twin].shape == weights.specs[name].shape
+    )
+    return next(alike, None)
+
+
+def compare_specs(
+    saved: Weights, reference: Weights, pairs: Pairs, *, dtypes: bool
+) -> tuple[Pairs, list[Finding]]:
+    """Returns the pairs whose values can be compared, and what is wrong with the others."""
+    tally = Tally()
+    sound = []
+    for key, name in pairs:
+        found, expected = saved.specs[key], reference.specs[name]
+        if found.shape != expected.shape:
+            code = mismatch(found, expected.shape) or "wrong-shape"
+            tally.add(code, key, expected=expected.dims, found=found.dims)
+        elif dtypes and found.dtype != expected.dtype and {found.dtype, expected.dtype} - FLOATS:
+            tally.add("wrong-dtype", key, expected=expected.dtype, found=found.dtype)
+        else:
+            sound.append((key, name))
+    return sound, tally.findings()

@@ -1,0 +1,69 @@
+"""What values give away by themselves."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from pytest_zero3.weights.base import Weights
+from pytest_zero3.weights.checks.adapter_config import LORA_HALF
+from pytest_zero3.weights.checks.structure import quantized_keys
+from pytest_zero3.weights.findings import Finding, Tally, finding
+from pytest_zero3.weights.names import without_adapter_name
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Progress = Callable[[list[str]], Iterable[str]]
+"""Wraps the keys of a pass over the values, as tqdm does."""
+
+CHUNK = 1 << 20
+# Attention masks and the bounds of quantization observers are infinite on purpose.
+_MAY_BE_INFINITE = re.compile(r"(mask\w*|masked_bias|min_val|max_val)$")
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor as plain numbers, if it is sparse or of one of torch's quantized types."""
+    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+
+
+def chunks(tensor: Tensor) -> Iterator[Tensor]:
+    """Flat pieces, so that temporaries stay small however large the tensor."""
+    yield from tensor.reshape(-1).split(CHUNK)
+
+
+def check_values(weights: Weights, progress: Progress) -> list[Finding]:
+    tally = Tally()
+    packed = quantized_keys(weights)
+    layers: dict[str, bool] = {}
+    inert = []
+    for key in progress([key for key, spec in weights.specs.items() if spec.numel]):
+        dtype = weights.specs[key].dtype
+        # 4-bit weights can be stored as floats, in which any bit pattern is fair.
+        if "float" not in dtype or (key in packed and not dtype.startswith("float8")):
+            continue
+        tensor = dense(weights[key])
+        nans = infinities = 0
+        for chunk in chunks(tensor):
+            chunk = chunk.float() if chunk.itemsize == 1 else chunk
+            if not chunk.isfinite().all():
+                nans += int(chunk.isnan().sum())
+                infinities += 0 if _MAY_BE_INFINITE.search(key) else int(chunk.isinf().sum())
+        if nans or infinities:
+            found = f"{nans:,} NaN and {infinities:,} infinite among {tensor.numel():,} values"
+            tally.add("non-finite", key, found=found)
+        name = without_adapter_name(key)
+        if match := LORA_HALF.fullmatch(name):
+            layer, idle = match["layer"], not tensor.any()
+        elif name.endswith(".ia3_l"):
+            layer, idle = name, bool((tensor == 1).all())
+        else:
+            continue
+        layers[layer] = layers.get(layer, False) or idle
+        inert += [key] * idle
+    findings = tally.findings()
+    if layers and all(layers.values()):
+        message = "the adapter's layers change nothing: they are as initialised"
+        findings.append(finding("inert-adapter", message, keys=inert))
+    return findings

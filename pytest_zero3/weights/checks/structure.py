@@ -1,0 +1,78 @@
+"""What names and shapes give away by themselves."""
+
+from __future__ import annotations
+
+import re
+
+from pytest_zero3.weights.base import FLOATS, Spec, Weights
+from pytest_zero3.weights.findings import Finding, Tally, finding
+from pytest_zero3.weights.names import WRAPPERS, without_adapter_name
+
+_MATRIX = re.compile(
+    r"(^|\.)((lora_[AB](\.[^.]+)?|([qkvo]|qkv|gate|up|down|gate_up|c)_proj|c_attn|c_fc"
+    r"|query_key_value|embed_tokens|word_embeddings|wte|wpe|lm_head)\.weight"
+    r"|lora_embedding_[AB]|prompt_embeddings)$"
+)
+_FLAT_BUFFER = re.compile(r"(^|\.)_?flat_param(_\d+)?$")
+# Empty by design: quantization observers before they have seen data, and the like.
+_MAY_BE_EMPTY = re.compile(r"(^|\.)(_extra_state|min_val|max_val|_?dummy\w*)$")
+_QUANTIZED = re.compile(
+    r"\.(weight\.(absmax|quant_map|quant_state\..+)|SCB|weight_scale(_inv)?|weight_format|W_q)$"
+)
+
+
+def quantized_keys(weights: Weights) -> set[str]:
+    """The weights that are packed, so that their shapes say nothing."""
+    packed = {f"{key[: m.start()]}.weight" for key in weights if (m := _QUANTIZED.search(key))}
+    return packed | {key for key, spec in weights.specs.items() if spec.dtype not in FLOATS}
+
+
+def check_shapes(weights: Weights, vouched: set[str]) -> list[Finding]:
+    """Placeholders and flattened tensors, apart from keys whose shape a reference vouches for."""
+    tally = Tally()
+    packed = quantized_keys(weights)
+    for key, spec in weights.specs.items():
+        if key in vouched:
+            continue
+        if spec.shape == (0,):
+            is_weight = spec.dtype in FLOATS or key.endswith("weight")
+            if is_weight and not _MAY_BE_EMPTY.search(key):
+                tally.add("empty-tensors", key, found=spec.dims)
+        elif len(spec.shape) == 1 and key not in packed and _should_be_matrix(key, weights.specs):
+            tally.add("partial-tensors", key, expected="2 or more dimensions", found=spec.dims)
+    return tally.findings()
+
+
+def _should_be_matrix(key: str, specs: dict[str, Spec]) -> bool:
+    if _MATRIX.search(key) or _FLAT_BUFFER.search(key):
+        return True
+    # A norm's weight is as long as its bias. A longer one was a linear layer's.
+    bias = specs.get(key.removesuffix("weight") + "bias") if key.endswith("weight") else None
+    return bias is not None and len(bias.shape) == 1 and 1 < bias.numel < specs[key].numel
+
+
+def check_names(weights: Weights) -> list[Finding]:
+    """Names that no loader of this file would know. A reference can tell better than this."""
+    if weights.format == "deepspeed":  # It is only ever loaded back into the same wrappers.
+        return []
+    tally = Tally()
+    for key in weights:
+        if wrappers := WRAPPERS.intersection(key.split(".")):
+            tally.add("wrapper-name-in-keys", key, found=min(wrappers))
+    findings = tally.findings()
+    if all(key.startswith("module.") for key in weights):
+        findings.append(finding("key-prefix", "every key starts with 'module.'", keys=weights))
+    named = [key for key in weights if without_adapter_name(key) != key]
+    if named and weights.is_adapter:
+        expected = without_adapter_name(named[0])
+        findings.append(finding("adapter-name-in-keys", keys=named, expected=expected))
+    elif named and weights.config is not None:
+        findings.append(
+            finding(
+                "adapter-name-in-keys",
+                keys=named,
+                cause="a model with adapters was saved as if it were a plain model",
+                fix="call merge_and_unload() first, or save the adapter with peft",
+            )
+        )
+    return findings

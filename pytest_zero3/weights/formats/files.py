@@ -1,0 +1,73 @@
+"""What every reader does with a file before trusting it."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+from pathlib import Path
+from typing import Any
+
+from pytest_zero3.errors import Zero3Error
+from pytest_zero3.weights.base import Damaged
+from pytest_zero3.weights.findings import finding
+from pytest_zero3.weights.names import plural, printable
+
+HEADER_LIMIT = 100_000_000
+"""The most bytes of JSON read from one file. safetensors sets the same limit on its header."""
+
+
+def refuse(path: object, problem: str) -> Zero3Error:
+    """The error for a file on which there can be no verdict, always on one line."""
+    return Zero3Error(printable(f"{path}: {problem}"))
+
+
+def unreadable(path: object, error: OSError) -> Zero3Error:
+    return refuse(path, f"cannot read it ({error.strerror or error}); check the path and its mode")
+
+
+def damaged(path: Path, found: str, expected: str | None = None) -> Damaged:
+    return Damaged(finding("damaged-file", path=path, found=found, expected=expected))
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:160]
+
+
+def peek(path: Path) -> tuple[bytes, int]:
+    """The first bytes and the size of a file that is there, not empty, and no LFS pointer."""
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise refuse(path, "not a regular file; give a checkpoint's file or folder")
+        with open(path, "rb") as file:
+            head = file.read(64)
+    except FileNotFoundError:
+        found = "a broken link" if path.is_symlink() else None
+        raise Damaged(finding("missing-file", path=path, found=found)) from None
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if not head:
+        raise damaged(path, plural(0, "byte"))
+    if b"version https://git-lfs" in head[:32]:
+        raise Damaged(finding("lfs-pointer", path=path))
+    return head, status.st_size
+
+
+def read_text(path: Path) -> str:
+    if peek(path)[1] > HEADER_LIMIT:
+        raise refuse(
+            path, f"larger than the limit of {HEADER_LIMIT:,} bytes; is it the right file?"
+        )
+    data = path.read_bytes()
+    return data.decode(json.detect_encoding(data), errors="replace")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, first_line(error), "JSON") from None
+    if not isinstance(content, dict):
+        raise damaged(path, f"a {type(content).__name__}", "a JSON object")
+    return content

@@ -1,0 +1,30 @@
+"""Reading from a memory-mapped file without ending up with all of it in memory."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@cache
+def _madvise() -> Any:
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    return function
+
+
+def copy_out(view: Tensor) -> Tensor:
+    """Copy a tensor out of an unmodified file mapping, and give back the pages that it touched."""
+    copy = view.clone()
+    # A storage that can be resized is on the heap, where dropping pages would erase it.
+    if view.is_contiguous() and not view.untyped_storage().resizable():
+        start = -(-view.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        end = (view.data_ptr() + view.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+        if end > start:
+            _madvise()(start, end - start, mmap.MADV_DONTNEED)
+    return copy

@@ -1,0 +1,72 @@
+"""A safetensors file. Shapes come from the header alone, without torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pytest_zero3.weights.base import Spec, Weights
+from pytest_zero3.weights.formats.files import HEADER_LIMIT, damaged, first_line, peek, refuse
+from pytest_zero3.weights.formats.mapped import copy_out
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def read_safetensors(path: Path) -> Weights:
+    from safetensors import SafetensorError, safe_open
+
+    head, size = peek(path)
+    length = int.from_bytes(head[:8], "little")
+    if length > HEADER_LIMIT and (head[8:9] == b"{" or length < size):
+        raise refuse(
+            path,
+            f"its header of {length:,} bytes is past the limit of {HEADER_LIMIT:,}; "
+            "save the model in several shards",
+        )
+    specs = {}
+    try:
+        with safe_open(path, framework="numpy") as file:
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                view = file.get_slice(name)
+                dtype = view.get_dtype()
+                specs[name] = Spec(tuple(view.get_shape()), _DTYPES.get(dtype, dtype))
+    except SafetensorError as error:
+        raise damaged(path, f"{size:,} bytes ({first_line(error)})") from None
+
+    opened = cache(lambda: _open(path))
+
+    def load(name: str) -> Tensor:
+        try:
+            return opened()(name)
+        except (SafetensorError, RuntimeError, OSError) as error:
+            raise refuse(path, f"cannot read {name!r}: {first_line(error)}") from None
+
+    return Weights("safetensors", specs, load, path)
+
+
+def _open(path: Path) -> Callable[[str], Tensor]:
+    from safetensors import safe_open
+
+    try:
+        read: Callable[[str], Tensor] = safe_open(path, framework="pt", backend="pread").get_tensor
+    except TypeError:  # Older releases can only map the file.
+        file = safe_open(path, framework="pt")
+        return lambda name: copy_out(file.get_tensor(name))
+    return read

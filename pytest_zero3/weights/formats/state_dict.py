@@ -1,0 +1,113 @@
+"""A state dict, in memory or in a file that ``torch.save`` wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pytest_zero3.weights.base import Spec, Weights, tie_groups
+from pytest_zero3.weights.findings import Finding, finding
+from pytest_zero3.weights.formats.unpickle import unpickle
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_NESTS = ("state_dict", "module", "model", "model_state_dict")
+_MOST_DEPTH = 8
+_BLOAT_FLOOR = 16_384
+
+
+class NotWeights(Exception):
+    """The file loads, but holds something else, such as an optimizer's state."""
+
+
+def read_mapping(mapping: Mapping[Any, Any]) -> Weights:
+    return _weights("mapping", dict(_tensors(_innermost(mapping))), lambda tensor: tensor.cpu())
+
+
+def read_torch_file(path: Path) -> Weights:
+    content, copy = unpickle(path)
+    if not isinstance(content, Mapping) or "param_groups" in content:
+        raise NotWeights
+    state = _innermost(content)
+    tensors = dict(_tensors(state))
+    if content and state is content and not tensors:
+        raise NotWeights
+    weights = _weights("torch", tensors, copy)
+    weights.path = path
+    weights.findings += _bloat(tensors)
+    return weights
+
+
+def _innermost(state: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    for _ in range(_MOST_DEPTH):
+        nest = next((key for key in _NESTS if isinstance(state.get(key), Mapping)), None)
+        if nest is None:
+            break
+        state = state[nest]
+    return state
+
+
+def _tensors(state: Mapping[Any, Any]) -> Iterator[tuple[str, Tensor]]:
+    """Every tensor, those of inner dicts under dotted names. Other values are not weights."""
+    import numpy
+    import torch
+
+    pending, seen = [("", state)], {id(state)}
+    for prefix, mapping in pending:
+        for key, value in mapping.items():
+            if isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
+                value = torch.from_numpy(value.copy())
+            if isinstance(value, torch.Tensor):
+                yield f"{prefix}{key}", value.detach()
+            elif isinstance(value, Mapping) and id(value) not in seen:
+                seen.add(id(value))
+                if "param_groups" not in value and not str(key).endswith("_extra_state"):
+                    pending.append((f"{prefix}{key}.", value))
+
+
+def _weights(format: str, tensors: dict[str, Tensor], copy: Callable[[Tensor], Tensor]) -> Weights:
+    specs = {name: Spec.of(tensor) for name, tensor in tensors.items()}
+    for name, tensor in tensors.items():
+        if tensor.is_meta:  # It has a shape but no values, which makes it a placeholder too.
+            specs[name] = specs[name]._replace(shape=(0,))
+    places = {
+        name: (tensor.data_ptr(), specs[name], tensor.stride())
+        for name, tensor in _dense(tensors).items()
+    }
+
+    def load(name: str) -> Tensor:
+        return copy(tensors[name]) if name in places else tensors[name]
+
+    return Weights(format, specs, load, ties=tie_groups(places))
+
+
+def _dense(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Those that are a plain run of memory."""
+    import torch
+
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta
+    }
+
+
+def _bloat(tensors: dict[str, Tensor]) -> list[Finding]:
+    sizes: dict[int, int] = {}
+    views: dict[int, dict[str, Tensor]] = {}
+    for name, tensor in _dense(tensors).items():
+        storage = tensor.untyped_storage()
+        sizes[storage.data_ptr()] = storage.nbytes()
+        views.setdefault(storage.data_ptr(), {})[name] = tensor
+    used = {
+        start: min(sizes[start], sum({t.data_ptr(): t.nbytes for t in named.values()}.values()))
+        for start, named in views.items()
+    }
+    needed, stored = sum(used.values()), sum(sizes.values())
+    if stored < 1.5 * needed + _BLOAT_FLOOR:
+        return []
+    keys = [name for start in views if used[start] < sizes[start] for name in views[start]]
+    message = f"the file stores {stored:,} bytes for {needed:,} bytes of tensors"
+    return [finding("bloated-file", message, keys=keys)]

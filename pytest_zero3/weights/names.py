@@ -1,0 +1,84 @@
+"""Key names: showing many in little room, and what some of them mean."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+_NUMBER = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,17})(?![0-9])")
+
+WRAPPERS = frozenset(
+    {
+        "_orig_mod",
+        "_checkpoint_wrapped_module",
+        "_fsdp_wrapped_module",
+        "_forward_module",
+        "_original_module",
+    }
+)
+INPUT_EMBEDDING = re.compile(
+    r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|shared|tok_embeddings|embeddings?)\.weight$"
+)
+OUTPUT_EMBEDDING = re.compile(
+    r"(^|\.)(lm_head|embed_out|proj_out|output_projection|(predictions|lm_head)\.decoder)\.weight$"
+)
+# What follows one of these in a live model is the adapter's name. peft removes it on saving.
+_ADAPTER_NAME = re.compile(
+    r"(\.lora_[AB])\.[^.]+(?=\.(?:weight|bias)$)"
+    r"|(\.lora_magnitude_vector)\.(?!weight$)[^.]+(?:\.weight)?$"
+    r"|(\.(?:lora_[ABE]|lora_embedding_[AB]|ia3_l|trainable_tokens_delta))"
+    r"\.(?!weight$|bias$)[^.]+$"
+    r"|\.modules_to_save\.default(?=\.)"
+)
+
+
+def without_wrappers(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in WRAPPERS)
+
+
+def without_adapter_name(key: str) -> str:
+    return _ADAPTER_NAME.sub(lambda match: "".join(match.groups("")), key)
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelt out, so that none reaches a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def natural(name: str) -> list[tuple[str, int]]:
+    """A sort key that puts ``checkpoint-9`` before ``checkpoint-10``."""
+    parts = _NUMBER.split(name)
+    return list(zip(parts[::2], [*map(int, parts[1::2]), -1], strict=True))
+
+
+def grouped(names: Iterable[str]) -> list[str]:
+    """Fold names that differ in numbers only: ``layers.{0..31}.q_proj``.
+
+    The patterns expand to exactly the names given.
+    """
+    rows = [tuple(_NUMBER.split(name)) for name in sorted(set(names), key=natural)]
+    for place in reversed(range(1, max(map(len, rows), default=0), 2)):
+        alike: dict[tuple[tuple[str, ...], tuple[str, ...]], list[int]] = {}
+        for row in rows:
+            numbers = alike.setdefault((row[:place], row[place + 1 :]), [])
+            numbers.extend(map(int, row[place : place + 1]))
+        rows = [
+            (*head, _ranges(numbers), *tail) if numbers else head
+            for (head, tail), numbers in alike.items()
+        ]
+    return ["".join(row) for row in rows]
+
+
+def _ranges(numbers: list[int]) -> str:
+    if len(numbers) == 1:
+        return str(numbers[0])
+    spans = []
+    for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in run)
+        spans.append(f"{first}..{rest[-1]}" if rest else str(first))
+    return "{" + ",".join(spans) + "}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

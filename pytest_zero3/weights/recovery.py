@@ -1,0 +1,40 @@
+"""Telling the owner of a broken export when the weights survive in the raw checkpoint by it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pytest_zero3.errors import Zero3Error
+from pytest_zero3.weights.base import Damaged
+from pytest_zero3.weights.discover import Checkpoint, latest_tag
+from pytest_zero3.weights.findings import Finding
+from pytest_zero3.weights.formats.zero_ranks import read_zero_ranks
+from pytest_zero3.weights.names import without_adapter_name
+
+_LOST = {"no-tensors", "empty-tensors", "partial-tensors", "missing-file", "damaged-file"}
+
+
+def with_recovery(checkpoint: Checkpoint, findings: list[Finding]) -> list[Finding]:
+    """The findings, with that added to the fix of each loss that it would make good."""
+    if checkpoint.is_raw or not any(each.code in _LOST for each in findings):
+        return findings
+    try:
+        tag = latest_tag(checkpoint.folder)
+        tags = [checkpoint.folder / tag] if tag else list(checkpoint.folder.glob("global_step*"))
+        if len(tags) != 1 or tags[0].parent != checkpoint.folder:
+            return findings
+        raw = read_zero_ranks(tags[0])
+    except (Damaged, Zero3Error, OSError, ValueError):
+        return findings
+    whole = {key for key, spec in raw.specs.items() if spec.numel}
+    whole |= {without_adapter_name(key) for key in whole}
+    note = f"; the trained weights survive in {tags[0].name}/, and read_weights() loads them"
+    return [
+        replace(each, fix=each.fix + note)
+        if each.code in _LOST
+        and whole
+        and whole.issuperset(each.keys)
+        and not str(each.path).endswith("config.json")
+        else each
+        for each in findings
+    ]
