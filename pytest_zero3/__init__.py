@@ -9,29 +9,57 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from pytest_zero3.errors import Zero3Error
+    from pytest_zero3.known_bugs import KnownBug
     from pytest_zero3.weights import (
+        Finding,
+        Snapshot,
+        WeightsError,
         assert_full_shapes,
         assert_same_weights,
+        check_weights,
         count_parameters,
+        read_weights,
         snapshot,
     )
+    from pytest_zero3.zero_launch import LaunchResult, RankResult, ZeroLaunch
+    from pytest_zero3.zero_world import ZeroWorld
 
 __version__ = "0.1.0"
 
-__all__ = ["assert_full_shapes", "assert_same_weights", "count_parameters", "snapshot"]
+__all__ = [
+    "Finding",
+    "KnownBug",
+    "LaunchResult",
+    "RankResult",
+    "Snapshot",
+    "WeightsError",
+    "Zero3Error",
+    "ZeroLaunch",
+    "ZeroWorld",
+    "assert_full_shapes",
+    "assert_same_weights",
+    "check_weights",
+    "count_parameters",
+    "read_weights",
+    "snapshot",
+]
 
+#: The module of each name that is not from ``weights``.
 _HOMES = {
-    "assert_full_shapes": "weights",
-    "assert_same_weights": "weights",
-    "count_parameters": "weights",
-    "snapshot": "weights",
+    "KnownBug": "known_bugs",
+    "LaunchResult": "zero_launch",
+    "RankResult": "zero_launch",
+    "Zero3Error": "errors",
+    "ZeroLaunch": "zero_launch",
+    "ZeroWorld": "zero_world",
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'weights')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,0 +1,66 @@
+"""DeepSpeed configs for tiny models."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+_ZERO_PREFIXES = ("stage3_", "offload_", "reduce_", "allgather_", "zero_hpz_", "zero_quantized_")
+_ZERO_KEYS = ("stage", "sub_group_size", "overlap_comm", "contiguous_gradients")
+_BUCKET = 10_000
+
+
+def _merge(base: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    for key, value in overrides.items():
+        if value is None:
+            base.pop(key, None)
+        elif isinstance(value, Mapping):
+            base[key] = _merge(base[key] if isinstance(base.get(key), dict) else {}, value)
+        else:
+            base[key] = copy.deepcopy(value)
+    return base
+
+
+def build_config(stage: int, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    # DeepSpeed's own buckets are gigabytes.
+    zero = {"stage": stage, "reduce_bucket_size": _BUCKET, "allgather_bucket_size": _BUCKET}
+    if stage == 3:
+        zero |= {
+            # By default small tensors stay whole, and a broken saver looks right on a tiny model.
+            "stage3_param_persistence_threshold": 0,
+            "stage3_prefetch_bucket_size": _BUCKET,
+            "stage3_gather_16bit_weights_on_model_save": True,
+        }
+    config = {
+        "train_micro_batch_size_per_gpu": 2,
+        "gradient_accumulation_steps": 1,
+        "zero_optimization": zero,
+        # torch's optimizers need no compiler.
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+    for key, value in overrides.items():
+        belongs_to_zero = key in _ZERO_KEYS or key.startswith(_ZERO_PREFIXES)
+        _merge(config, {"zero_optimization": {key: value}} if belongs_to_zero else {key: value})
+    return config
+
+
+def adopt_config(stage: int, given: Mapping[str, Any] | str | Path | None) -> dict[str, Any]:
+    """A copy of the user's whole config, or the default one. A stage is filled in if absent."""
+    if given is None:
+        return build_config(stage, {})
+    if isinstance(given, str | os.PathLike):
+        config: dict[str, Any] = json.loads(Path(given).read_bytes())
+    else:
+        config = copy.deepcopy(dict(given))
+    config.setdefault("zero_optimization", {}).setdefault("stage", stage)
+    return config
+
+
+def half_precision(config: Mapping[str, Any]) -> str | None:
+    """ "bf16" or "fp16", where the config turns one on."""
+    return next((k for k in ("bf16", "fp16") if config.get(k, {}).get("enabled") is True), None)

@@ -1,0 +1,129 @@
+"""Every patch that makes a library run on a CPU. None changes what is saved, or runs on a GPU."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from wrapt import register_post_import_hook, wrap_function_wrapper
+
+from pytest_zero3 import libraries
+from pytest_zero3.errors import Zero3Error
+
+LIGHTNING_STRATEGIES = tuple(
+    f"{package}.strategies.deepspeed"
+    for package in (
+        "lightning.fabric",
+        "lightning.pytorch",
+        "lightning_fabric",
+        "pytorch_lightning",
+    )
+)
+
+Patch = Callable[[Any], None]
+
+
+class Shim(NamedTuple):
+    name: str
+    #: The versions that need it, as a requirement; None for all.
+    versions: str | None
+    reason: str
+    #: It is applied to each of these as soon as it has been imported.
+    modules: tuple[str, ...]
+    patch: Patch
+
+
+SHIMS: dict[str, Shim] = {}
+_applied: dict[str, str] = {}
+_switched_off: set[str] = set()
+
+
+def _shim(name: str, versions: str | None, *modules: str) -> Callable[[Patch], Patch]:
+    def register(patch: Patch) -> Patch:
+        reason = " ".join((patch.__doc__ or "").split())
+        SHIMS[name] = Shim(name, versions, reason, modules, patch)
+        return patch
+
+    return register
+
+
+@_shim("no-shared-memory-op", None, "deepspeed")
+def _no_shared_memory_op(deepspeed: Any) -> None:
+    """DeepSpeed would compile a shared-memory all-reduce on first use. gloo does the same job."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+@_shim("gather-one-by-one", "deepspeed<0.19.8", "deepspeed.runtime.zero.partition_parameters")
+def _gather_one_by_one(module: Any) -> None:
+    """A gather of several parameters waits only for the last, which is enough on NCCL alone."""
+
+    def gather(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        if "gather-one-by-one" in _switched_off:
+            wrapped(*args, **kwargs)
+            return
+        for parameter in args[0]:
+            wrapped([parameter], *args[1:], **kwargs)
+
+    wrap_function_wrapper(module, "Init._allgather_params_coalesced", gather)
+
+
+@_shim("accelerate-ranks", None, "accelerate.state")
+def _accelerate_ranks(state: Any) -> None:
+    """Unless told that it is on a CPU, accelerate takes every rank for process 0 of 1."""
+    original = state.PartialState.__init__
+
+    @functools.wraps(original)
+    def on_cpu(self: Any, cpu: bool = False, **kwargs: Any) -> None:
+        original(self, True, **kwargs)
+
+    state.PartialState.__init__ = on_cpu
+
+
+@_shim("trainer-use-cpu", None, "transformers.training_args")
+def _trainer_use_cpu(module: Any) -> None:
+    """Without a GPU, TrainingArguments accepts bf16 only together with use_cpu."""
+
+    def on_cpu(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
+        self.use_cpu = True
+        wrapped(*args, **kwargs)
+
+    wrap_function_wrapper(module, "TrainingArguments.__post_init__", on_cpu)
+
+
+@_shim("lightning-strategy", None, *LIGHTNING_STRATEGIES)
+def _lightning_strategy(module: Any) -> None:
+    """Lightning's DeepSpeed strategy refuses a CPU, and needs a device with an index."""
+    import torch
+
+    strategy = module.DeepSpeedStrategy
+    strategy.setup_environment = module.DDPStrategy.setup_environment
+    module._validate_device_index_selection = lambda devices: None
+    # DeepSpeed takes the index for the local rank.
+    strategy.root_device = property(lambda _: torch.device("cpu", int(os.environ["LOCAL_RANK"])))
+
+
+def _apply(shim: Shim, module: Any) -> None:
+    shim.patch(module)
+    _applied[shim.name] = shim.reason
+
+
+def install(device: str) -> None:
+    """Have each shim applied when its library is imported."""
+    for shim in SHIMS.values() if device == "cpu" else ():
+        if shim.versions is None or libraries.satisfied(shim.versions):
+            for name in shim.modules:
+                register_post_import_hook(functools.partial(_apply, shim), name)
+
+
+def switch_off(names: Iterable[str]) -> None:
+    """For the test of the very bug that a shim avoids. The others only let a library start."""
+    for name in names:
+        if name != "gather-one-by-one":
+            raise Zero3Error(f"zero_without_shim: {name!r} cannot be; 'gather-one-by-one' can")
+        _switched_off.add(name)
+
+
+def in_force() -> dict[str, str]:
+    return {name: reason for name, reason in _applied.items() if name not in _switched_off}

@@ -1,0 +1,1 @@
+"""Tiny, seeded, offline models, with a tokenizer and batches to match."""

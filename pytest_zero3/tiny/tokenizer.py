@@ -1,0 +1,37 @@
+"""A tokenizer of single characters."""
+
+from __future__ import annotations
+
+import string
+from typing import Any
+
+from pytest_zero3 import libraries
+
+PAD, EOS, BOS, UNK = range(4)
+#: 67 entries: a prime, so no world size divides it.
+VOCABULARY = ("<pad>", "<eos>", "<bos>", "<unk>", " ", *string.ascii_letters, *string.digits)
+
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }} {{ message.content }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}assistant {% endif %}"
+)
+
+
+def build_tokenizer() -> Any:
+    libraries.require("tiny_tokenizer", "transformers")
+    from tokenizers import Tokenizer, decoders, models
+    from transformers import PreTrainedTokenizerFast
+
+    ids = {token: index for index, token in enumerate(VOCABULARY)}
+    backend = Tokenizer(models.BPE(ids, merges=[], unk_token=VOCABULARY[UNK]))
+    backend.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token=VOCABULARY[PAD],
+        eos_token=VOCABULARY[EOS],
+        bos_token=VOCABULARY[BOS],
+        unk_token=VOCABULARY[UNK],
+        chat_template=_CHAT_TEMPLATE,
+        model_input_names=["input_ids", "attention_mask"],
+        model_max_length=128,
+    )

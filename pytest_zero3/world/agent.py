@@ -1,0 +1,55 @@
+"""torchrun, with its store bound to one address and its life tied to the controller's.
+
+Run as ``python -m pytest_zero3.world.agent HOST PORT NODES NODE_RANK RANKS_PER_NODE LOG_DIR``.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import threading
+
+from pytest_zero3.world.processes import kill_descendants
+
+
+def _end_with_controller() -> None:
+    # The controller holds the other end of standard input, which closes however it dies.
+    while os.read(0, 1):
+        pass
+    kill_descendants(os.getpid())
+    os._exit(1)
+
+
+def main(host: str, port: str, nodes: str, node_rank: str, ranks: str, log_dir: str) -> None:
+    threading.Thread(target=_end_with_controller, daemon=True).start()
+    from torch.distributed import TCPStore
+    from torch.distributed.run import main as torchrun
+
+    store = None
+    if node_rank == "0":
+        # Left alone, torchrun's store listens on every interface, at a port that had to be found
+        # free beforehand. It shares this multi-tenant server instead.
+        server = socket.create_server((host, int(port)))
+        port = str(server.getsockname()[1])
+        store = TCPStore(
+            host, int(port), is_master=True, multi_tenant=True, master_listen_fd=server.detach()
+        )
+    torchrun(
+        [
+            f"--nnodes={nodes}",
+            f"--node-rank={node_rank}",
+            f"--nproc-per-node={ranks}",
+            f"--master-addr={host}",
+            f"--master-port={port}",
+            f"--log-dir={log_dir}",
+            "--max-restarts=0",
+            "--module",
+            "pytest_zero3.world.host",
+        ]
+    )
+    del store
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

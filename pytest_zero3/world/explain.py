@@ -1,0 +1,101 @@
+"""Words for what no rank could report itself: a hang, or a rank that died."""
+
+from __future__ import annotations
+
+import os
+import sysconfig
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from pytest_zero3.world.heartbeat import INTERVAL
+from pytest_zero3.world.processes import describe_exit
+from pytest_zero3.world.records import Fault, RankRecord, name_ranks
+
+ONE_SIDED_ADVICE = (
+    "This is what a save or a gather under `if rank == 0:` does. Under ZeRO-3 these are "
+    "collectives: call them on every rank, and guard only the writing of the file."
+)
+
+_PACKAGE = Path(__file__).parents[1]
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, f"{_PACKAGE}{os.sep}", "<")
+_HARNESS = ("/_pytest/", "/pluggy/", "/runpy.py", "<frozen runpy>", f"{_PACKAGE}/world/")
+_LIBRARY_FRAMES = 6
+
+
+def is_silent(record: RankRecord, now: float) -> bool:
+    """Whether its heartbeat has stopped, as it does while native code holds the GIL."""
+    return not record.over and now - record.beat_time > 4 * INTERVAL
+
+
+def _is_users(filename: str) -> bool:
+    if filename.startswith(f"{_PACKAGE}/suite/"):
+        return True
+    return "-packages/" not in filename and not filename.startswith(_LIBRARY_FOLDERS)
+
+
+def _frames(stack: list[Any]) -> list[str]:
+    """The user's frames, and of the libraries' frames below them the outermost and innermost."""
+    stack = [frame for frame in stack if not any(part in frame[0] for part in _HARNESS)]
+    users = [index for index, frame in enumerate(stack) if _is_users(frame[0])]
+    below = range(users[-1] + 1 if users else 0, len(stack))
+    half = _LIBRARY_FRAMES // 2
+    lines = []
+    for index in sorted({*users[-10:], *below[:half], *below[-half:]}):
+        filename, lineno, name, source = stack[index]
+        filename = filename.rpartition("-packages/")[2].removeprefix(os.getcwd() + os.sep)
+        lines.append(f"    {filename}:{lineno} in {name}")
+        if index in users and source:
+            lines.append(f"        {source}")
+    return lines
+
+
+def position(record: RankRecord, now: float) -> str:
+    """Where a rank stands, as words that follow its name."""
+    if record.done or (record.over and not record.killed):
+        return "finished"
+    if not record.beat or is_silent(record, now):
+        return "silent, so in native code; if it could, it printed its stack to stderr"
+    state = f"waiting in {name}" if (name := record.beat["collective"]) else "running"
+    return "\n".join([state, *_frames(record.beat["stack"])])
+
+
+def fold(records: Iterable[RankRecord], describe: Callable[[RankRecord], str]) -> list[str]:
+    """One entry for each set of ranks with the same description."""
+    groups = defaultdict(list)
+    for record in records:
+        groups[describe(record)].append(record.rank)
+    return [f"{name_ranks(ranks)}: {text}" for text, ranks in groups.items()]
+
+
+def hang(ranks: list[RankRecord], timeout: float | None, now: float) -> Fault:
+    """A deadlock or, given the ``timeout``, a missed deadline."""
+    finished = [record.rank for record in ranks if record.over]
+    others = [record for record in ranks if not record.over]
+    positions = fold(ranks, lambda record: position(record, now))
+    all_wait = all(record.beat and record.beat["collective"] for record in others)
+    if timeout is not None:
+        headline = f"timed out after {timeout:g} s"
+    elif finished:
+        waiting = name_ranks(record.rank for record in others)
+        headline = f"deadlock: {waiting} entered a collective that {name_ranks(finished)} never did"
+    else:
+        headline = "deadlock: the ranks wait in different collectives"
+    if timeout is None or (all_wait and len(positions) > 1):
+        advice = ONE_SIDED_ADVICE
+    else:
+        advice = "If it is only slow, raise --zero-timeout or use @pytest.mark.zero(timeout=...)."
+    return Fault("Timeout", "\n".join([headline, "", *positions, "", advice]))
+
+
+def death(record: RankRecord) -> str | None:
+    """How a rank ended, where that was before its test did and not the controller's doing."""
+    if record.stopped_by:
+        return f"was stopped by {record.stopped_by}"
+    if record.status is None or record.killed or record.done:
+        return None
+    cause = describe_exit(record.status)
+    if record.status == -9:
+        return f"{cause}, as happens when memory runs out"
+    return f"{cause} before the test was over" if record.status >= 0 else cause

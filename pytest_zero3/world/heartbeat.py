@@ -1,0 +1,65 @@
+"""A child's pulse: where its main thread stands, sent often enough to explain any hang."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import threading
+import traceback
+from time import process_time, thread_time
+
+from pytest_zero3.world.processes import kill_group
+from pytest_zero3.world.wire import Channel
+
+INTERVAL = 0.25
+
+_C10D = "torch/distributed/distributed_c10d.py"
+# Work.wait() is not Python, so the innermost frame is its caller's.
+_WAITING = re.compile(r"\.wait\(\)")
+
+
+def _collective(stack: traceback.StackSummary) -> str | None:
+    """The name of the collective that this stack waits in, if it does."""
+    innermost = stack[-1]
+    if innermost.filename.endswith(_C10D):
+        name = next(frame.name for frame in stack if frame.filename.endswith(_C10D))
+        # This one ends by itself, with an error that the test may be expecting.
+        return None if name == "monitored_barrier" else name
+    return "an asynchronous collective" if _WAITING.search(innermost.line or "") else None
+
+
+def collective_counts() -> dict[str, int]:
+    """How many collectives this rank has entered in each of its process groups."""
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    try:
+        names = dict(c10d._world.pg_names) if c10d else {}
+        return {name: group._get_sequence_number_for_group() for group, name in names.items()}
+    except (AttributeError, RuntimeError):  # torch is half imported, or the backend has no count
+        return {}
+
+
+class Heartbeat(threading.Thread):
+    def __init__(self, host: Channel) -> None:
+        super().__init__(name="pytest-zero3 heartbeat", daemon=True)
+        self._host = host
+        self._subject = threading.get_ident()
+        self._ending = threading.Event()
+
+    def run(self) -> None:
+        while not self._ending.wait(INTERVAL):
+            stack = traceback.extract_stack(sys._current_frames()[self._subject], limit=200)
+            sent = self._host.send(
+                "beat",
+                stack=[[frame.filename, frame.lineno, frame.name, frame.line] for frame in stack],
+                collective=_collective(stack),
+                counts=collective_counts(),
+                cpu=process_time() - thread_time(),
+            )
+            if not sent:
+                kill_group(os.getpid())
+
+    def end(self) -> None:
+        self._ending.set()
+        if self.is_alive():  # it is not, in a process that the test forked
+            self.join()

@@ -1,0 +1,36 @@
+"""A host: the process that torchrun starts for a rank. It runs each job in a child.
+
+A warm host collects the tests and forks. A cold host, or one that runs a script, starts a new
+interpreter instead. Either way the host survives the child, to say how it ended.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from pytest_zero3.world.processes import die_with_parent
+from pytest_zero3.world.relay import Relay, next_job
+from pytest_zero3.world.wire import ADDRESS_VARIABLE, Channel
+
+
+def main() -> None:
+    die_with_parent()
+    # Standard input is torchrun's tie to the controller, which is not for tests to read.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    controller = Channel.connect(os.environ.pop(ADDRESS_VARIABLE), int(os.environ["RANK"]))
+    if not (setup := controller.receive()):
+        return
+    if setup["launch"] == "warm":
+        from pytest_zero3.world.collector import serve_warm
+
+        serve_warm(controller, setup)
+        return
+    while job := next_job(controller):
+        relay = Relay(controller)
+        command = [sys.executable, "-u", "-m", f"pytest_zero3.world.{setup['child']}"]
+        relay.serve(relay.spawn(command, setup, job))
+
+
+if __name__ == "__main__":
+    main()

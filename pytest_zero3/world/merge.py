@@ -1,0 +1,243 @@
+"""One pytest result from the reports of every rank."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import pytest
+
+from pytest_zero3.world import explain
+from pytest_zero3.world.records import Fault, JobResult, RankRecord, name_ranks
+from pytest_zero3.world.wire import Message
+
+_ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
+
+
+class Weight(IntEnum):
+    """Which rank speaks for the world: the lowest weight, and of those the earliest."""
+
+    FAILURE = 0
+    FAULT = 1
+    EXPECTED_FAILURE = 2
+    SKIP = 3
+    ECHO = 4
+    STRICT_XPASS = 5
+    PASS = 6
+
+
+@dataclass
+class Voice:
+    """What one rank, or the controller for a fault, has to say about one phase."""
+
+    record: RankRecord | None
+    report: pytest.TestReport
+    weight: Weight
+    error: Message | None
+
+    @property
+    def order(self) -> tuple[int, float]:
+        return self.weight, (self.record and self.record.trouble_time) or 0.0
+
+    @property
+    def gist(self) -> object:
+        """Equal for ranks that failed alike."""
+        crash = getattr(self.report.longrepr, "reprcrash", None)
+        return self.weight, _ADDRESS.sub("", str(crash or self.report.longrepr))
+
+
+def _weigh(report: pytest.TestReport, error: Message | None) -> Weight:
+    if error and error["echo"]:
+        return Weight.ECHO
+    if report.failed:
+        strict = not error and str(report.longrepr).startswith("[XPASS(strict)]")
+        return Weight.STRICT_XPASS if strict else Weight.FAILURE
+    if report.skipped:
+        return Weight.EXPECTED_FAILURE if hasattr(report, "wasxfail") else Weight.SKIP
+    return Weight.PASS
+
+
+def add_text(report: pytest.TestReport, title: str, text: str) -> None:
+    """Append a titled section to a failure."""
+    if hasattr(report.longrepr, "addsection"):
+        report.longrepr.addsection(title, text)  # type: ignore[union-attr]
+    else:
+        report.longrepr = f"{report.longrepr}\n--- {title} ---\n{text}"
+
+
+def blank_report(item: pytest.Item, when: Any) -> pytest.TestReport:
+    keywords = dict.fromkeys(item.keywords, 1)
+    return pytest.TestReport(item.nodeid, item.location, keywords, "passed", None, when)
+
+
+def fault_reports(item: pytest.Item, fault: Fault, when: str = "setup") -> list[pytest.TestReport]:
+    """The reports of a test that no world gave a verdict on."""
+    report = blank_report(item, when)
+    report.outcome, report.longrepr = "failed", fault.text
+    report.zero3_error = {"type": fault.type, "message": fault.text}  # type: ignore[attr-defined]
+    before = [blank_report(item, "setup")] if when == "call" else []
+    return [*before, report, blank_report(item, "teardown")]
+
+
+class Merger:
+    def __init__(self, item: pytest.Item, result: JobResult) -> None:
+        self._item = item
+        self._ranks = result.ranks
+        self._voices = [
+            self._voice(record, data) for record in self._ranks for data in record.reports.values()
+        ]
+        deaths = [record for record in self._ranks if explain.death(record)]
+        for record in deaths:
+            alike = [each.rank for each in deaths if explain.death(each) == explain.death(record)]
+            cause = explain.death(record) or ""
+            cause = cause.replace("was", "were", 1) if len(alike) > 1 else cause
+            self._add_fault(Fault("Crash", f"{name_ranks(alike)} {cause}"), record.phase, record)
+        if result.fault:
+            phases = {record.phase for record in self._ranks if not record.done}
+            phase = next((each for each in ("setup", "call") if each in phases), "teardown")
+            self._add_fault(result.fault, phase, None)
+
+    def _load(self, data: Message) -> pytest.TestReport:
+        config = self._item.config
+        data = copy.deepcopy(data)
+        # JSON has no tuples, and pytest tells a skip by one.
+        if isinstance(data["longrepr"], list):
+            data["longrepr"] = tuple(data["longrepr"])
+        for name in ("sections", "user_properties"):
+            data[name] = [tuple(entry) for entry in data[name]]
+        data.update(nodeid=self._item.nodeid, location=self._item.location)
+        report: pytest.TestReport = config.hook.pytest_report_from_serializable(
+            config=config, data=data
+        )
+        vars(report).pop("zero3_rank", None)
+        return report
+
+    def _voice(self, record: RankRecord, data: Message) -> Voice:
+        report, error = self._load(data), data["zero3_rank"]["error"]
+        return Voice(record, report, _weigh(report, error), error)
+
+    def _add_fault(self, fault: Fault, phase: str, record: RankRecord | None) -> None:
+        report = blank_report(self._item, phase)
+        report.outcome, report.longrepr = "failed", fault.text
+        marks = [each.reports.get("setup", {}).get("zero3_rank", {}) for each in self._ranks]
+        if (
+            reason := next((m["xfail"] for m in marks if m.get("xfail") is not None), None)
+        ) is not None:
+            report.outcome, report.wasxfail = "skipped", reason
+        error = {"type": fault.type, "message": fault.text, "echo": False}
+        # A death may be the first cause, or follow from another rank's failure: time tells.
+        weight = Weight.FAILURE if record and report.failed else Weight.FAULT
+        self._voices.append(Voice(record, report, weight, error))
+
+    def reports(self) -> list[pytest.TestReport]:
+        """Set-up, subtests, call and teardown, as one process would have reported them."""
+        main = [voice for voice in self._voices if voice.report.when != "teardown"]
+        last = [voice for voice in self._voices if voice.report.when == "teardown"]
+        cut_off = any(record.phase != "teardown" for record in self._ranks)
+        if cut_off and all(voice.weight >= Weight.ECHO for voice in main):
+            # Trouble in one rank's teardown ended another rank's test, which thus has not passed.
+            for voice in last:
+                if voice.weight < Weight.PASS:
+                    voice.report.when = "call"
+                    main.append(voice)
+            last = [voice for voice in last if voice.report.when == "teardown"]
+        verdict = self._verdict(main)
+        reports = [verdict]
+        if verdict.when == "call":
+            setup = [v for v in main if v.report.when == "setup" and v.weight == Weight.PASS]
+            reports = [self._lead(setup, "setup"), *self._subtests(), verdict]
+        if not verdict.passed:  # what follows from the verdict is not a second failure
+            last = [voice for voice in last if voice.weight in (Weight.FAILURE, Weight.PASS)]
+        reports.append(self._lead(last, "teardown"))
+        for report in reports:
+            if type(report) is pytest.TestReport:
+                report.sections = self._sections(report.when)
+        return reports
+
+    def _verdict(self, voices: list[Voice]) -> pytest.TestReport:
+        calls = [voice for voice in voices if voice.report.when == "call"]
+        troubled = [voice for voice in voices if voice.weight < Weight.PASS]
+        return self._lead(troubled or calls or voices, "setup")
+
+    def _lead(self, voices: list[Voice], when: str) -> pytest.TestReport:
+        if not voices:
+            return blank_report(self._item, when)
+        voices = sorted(voices, key=lambda voice: voice.order)
+        lead, report = voices[0], voices[0].report
+        report.duration = max(voice.report.duration for voice in voices)
+        if lead.weight == Weight.SKIP and isinstance(report.longrepr, tuple):
+            skipped = {v.record.rank for v in voices if v.record and v.weight == Weight.SKIP}
+            if len(skipped) < len(self._ranks):
+                path, lineno, reason = report.longrepr
+                report.longrepr = path, lineno, f"{reason} (on {name_ranks(skipped)} only)"
+        elif lead.error:
+            report.zero3_error = lead.error  # type: ignore[attr-defined]
+            if lead.record:
+                self._tell_of_ranks(lead, voices)
+        return report
+
+    def _tell_of_ranks(self, lead: Voice, voices: list[Voice]) -> None:
+        groups: dict[object, list[Voice]] = defaultdict(list)
+        for voice in voices:
+            if voice.record and voice.weight < Weight.STRICT_XPASS:
+                echo = voice.weight == Weight.ECHO and lead.weight != Weight.ECHO
+                groups["echo" if echo else voice.gist].append(voice)
+        lines, others, spoken = [], [], set()
+        for gist, group in groups.items():
+            numbers = {voice.record.rank for voice in group if voice.record}
+            spoken |= numbers
+            who, first = name_ranks(numbers), group[0]
+            if first is lead:
+                lines.append(f"{who}: failed as shown above")
+            elif gist == "echo":
+                lines.append(f"{who}: lost the connection, an echo of that failure")
+            elif first.weight == Weight.SKIP:
+                lines.append(f"{who}: skipped")
+            else:
+                lines.append(f"{who}: failed differently, as shown below")
+                others.append((f"on {who}", first.report.longreprtext))
+        rest = [record for record in self._ranks if record.rank not in spoken]
+        lines += explain.fold(rest, _fate)
+        add_text(lead.report, f"world of {len(self._ranks)}", "\n".join(lines))
+        for title, text in others:
+            add_text(lead.report, title, text)
+
+    def _subtests(self) -> list[pytest.TestReport]:
+        """Each subtest once, from a rank where it failed if there is one."""
+        chosen: dict[tuple[str, int], pytest.TestReport] = {}
+        for record in self._ranks:
+            seen: dict[str, int] = defaultdict(int)
+            for report in map(self._load, record.subtests):
+                seen[name := str(report.head_line)] += 1
+                key = name, seen[name]
+                if key not in chosen or (report.failed and not chosen[key].failed):
+                    chosen[key] = report
+        return list(chosen.values())
+
+    def _sections(self, when: str | None) -> list[tuple[str, str]]:
+        """Captured output up to this phase, with ranks that printed the same folded together."""
+        phases = {"setup": ["setup"], "call": ["setup", "call"]}.get(
+            str(when), ["setup", "call", "teardown"]
+        )
+        texts: dict[tuple[str, str], list[int]] = defaultdict(list)
+        for phase in phases:
+            for record in self._ranks:
+                for stream in ("stdout", "stderr"):
+                    if text := str(record.output.get((phase, stream), "")):
+                        texts[f"Captured {stream} {phase}", text].append(record.rank)
+                for title, text in record.reports.get(phase, {}).get("sections", []):
+                    if title.endswith(phase):
+                        texts[title, text].append(record.rank)
+        return [(f"{title} ({name_ranks(ranks)})", text) for (title, text), ranks in texts.items()]
+
+
+def _fate(record: RankRecord) -> str:
+    if record.phase == "teardown":
+        return "passed"
+    if not record.beat:
+        return "ended by the controller"
+    return "ended by the controller while " + explain.position(record, record.beat_time)

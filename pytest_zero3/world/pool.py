@@ -1,0 +1,169 @@
+"""The controller's torchruns: which to keep warm, and on which device and GPUs a job runs."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from pytest_zero3 import libraries
+from pytest_zero3.errors import Zero3Error
+from pytest_zero3.settings import Settings
+from pytest_zero3.world import devices
+from pytest_zero3.world.console import Console
+from pytest_zero3.world.job import STALL, Job
+from pytest_zero3.world.nodes import Followers
+from pytest_zero3.world.records import JobResult
+from pytest_zero3.world.torchrun import Torchrun
+from pytest_zero3.world.wire import Message
+
+#: Hosts that may sit idle while a world of another size runs.
+MAX_IDLE_HOSTS = 8
+#: Characters kept of each stream: per rank and phase of a test, and per rank of a script.
+TEST_OUTPUT, SCRIPT_OUTPUT = 200_000, 16_000_000
+
+
+class Pool:
+    """Starts torchruns when jobs need them, and stops them all at ``close``."""
+
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config = config
+        self._settings = settings
+        self._path = list(sys.path)
+        self._warm: dict[int, Torchrun] = {}
+        self._learned: dict[Torchrun, list[str]] = {}
+        self._numbers = itertools.count()
+        self.followers: Followers | None = None
+        #: Why "auto" means cold here, once that is known.
+        self.cold_reason: str | None = None
+        if settings.launch == "auto" and sys.platform != "linux":
+            self.cold_reason = f"forking is not safe on {sys.platform}"
+
+    @property
+    def launch(self) -> str:
+        return "cold" if self._settings.launch == "cold" or self.cold_reason else "warm"
+
+    def device(self, size: int) -> str:
+        asked, nodes = self._settings.device, self._settings.nnodes
+        if size % nodes:
+            raise Zero3Error(
+                f"a world of {size} cannot be shared evenly by {nodes} nodes; "
+                f"use a --zero-world-size that is a multiple of {nodes}"
+            )
+        gpus = [] if asked == "cpu" else devices.find_gpus()
+        return devices.choose_device(asked, size // nodes, gpus)
+
+    def new_folder(self, name: str) -> Path:
+        """A folder that every rank sees."""
+        if self.followers:
+            parent = self.followers.folder
+        else:
+            parent = self._config._tmp_path_factory.getbasetemp()  # type: ignore[attr-defined]
+        return Path(tempfile.mkdtemp(prefix=f"{name}-", dir=parent))
+
+    def run_test(self, size: int, timeout: float, job: Message) -> JobResult:
+        if self.launch == "warm":
+            result = self._run_warm(size, timeout, job)
+            if not result.cannot_fork:
+                return result
+            if self._settings.launch == "warm":
+                raise Zero3Error(
+                    f"{result.cannot_fork}, so they cannot fork; use --zero-launch=cold"
+                )
+            self.cold_reason = result.cannot_fork
+            self._make_room(0)
+        return self._run_cold("collector", size, timeout, job | {"learned": []})
+
+    def run_script(self, size: int, timeout: float, job: Message) -> JobResult:
+        return self._run_cold("script", size, timeout, job)
+
+    def _run_cold(self, child: str, size: int, timeout: float, job: Message) -> JobResult:
+        torchrun = self._start(size, {"launch": "cold", "child": child})
+        try:
+            result = self._run(torchrun, timeout, job, script=child == "script")
+        finally:
+            torchrun.stop()
+        result.launch = "cold"
+        return result
+
+    def _run_warm(self, size: int, timeout: float, job: Message) -> JobResult:
+        if torchrun := self._warm.pop(size, None):
+            torchrun.poll(0)
+            if torchrun.broken:  # while idle, which is no fault of this test
+                self._stop(torchrun)
+                torchrun = None
+        self._make_room(MAX_IDLE_HOSTS)
+        torchrun = torchrun or self._start(size, {"launch": "warm"})
+        try:
+            learned = self._learned.pop(torchrun, [])
+            result = self._run(torchrun, timeout, job | {"learned": learned})
+        except BaseException:
+            self._stop(torchrun)
+            raise
+        if torchrun.broken:
+            self._stop(torchrun)
+        else:
+            self._warm[size] = torchrun
+            # Every host imports what any rank did, so that ranks stay alike.
+            lists = [record.farewell["learned"] for record in result.ranks if record.farewell]
+            self._learned[torchrun] = list(dict.fromkeys(itertools.chain(*lists)))
+        result.launch = "warm"
+        return result
+
+    def _start(self, size: int, mode: Message) -> Torchrun:
+        libraries.require("a world", "torch", "deepspeed")
+        if self.followers:
+            if (node := self.followers.lost()) is not None:
+                raise Zero3Error(f"node {node} has left; start the session again on every node")
+            self._make_room(0)  # there is one endpoint, so one torchrun at a time
+        invocation = self._config.invocation_params
+        setup = mode | {
+            "args": [str(argument) for argument in invocation.args],
+            "plugins": [plugin for plugin in invocation.plugins or () if isinstance(plugin, str)],
+            "cwd": str(invocation.dir),
+            "path": self._path,
+            "device": self.device(size),
+            "pdb_rank": min(self._settings.pdb_rank, size - 1),
+        }
+        return Torchrun(size, setup["device"], setup, self.new_folder("zero3"), self.followers)
+
+    def _run(
+        self, torchrun: Torchrun, timeout: float, job: Message, script: bool = False
+    ) -> JobResult:
+        console = Console(self._config, script)
+        # A lost packet between nodes looks like a deadlock for longer.
+        stall = STALL * (10 if self.followers else 1)
+        watch = Job(torchrun, timeout, console, SCRIPT_OUTPUT if script else TEST_OUTPUT, stall)
+        device = self.device(torchrun.size)
+        with self._gpus(device, torchrun.size) as variables:
+            name = f"zero3/{next(self._numbers)}"
+            result = watch.run(job | {"name": name, "env": job["env"] | variables})
+        result.device = device
+        return result
+
+    @contextlib.contextmanager
+    def _gpus(self, device: str, size: int) -> Iterator[dict[str, str]]:
+        # Hosts hold no GPU, so a lease lasts for one job. Nodes use their first GPUs, unleased.
+        if device != "cuda" or self.followers:
+            yield {}
+            return
+        with devices.lease(devices.find_gpus(), size) as gpus:
+            yield {"CUDA_VISIBLE_DEVICES": ",".join(gpu.name for gpu in gpus)}
+
+    def _make_room(self, idle_hosts: int) -> None:
+        while sum(self._warm) > idle_hosts:
+            self._stop(self._warm.pop(next(iter(self._warm))))
+
+    def _stop(self, torchrun: Torchrun) -> None:
+        self._learned.pop(torchrun, None)
+        torchrun.stop()
+
+    def close(self) -> None:
+        self._make_room(0)
+        if self.followers:
+            self.followers.close()

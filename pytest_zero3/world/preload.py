@@ -1,0 +1,72 @@
+"""Imports that a warm host does once, so that its children need not."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from importlib import import_module
+
+#: Only these libraries are imported ahead. A test's own modules stay its own.
+_AHEAD = {
+    "torch": ["torch", "torch.distributed"],
+    "deepspeed": [
+        "deepspeed",
+        # The first optimizer and the first engine import these.
+        "torch._dynamo",
+        "deepspeed.runtime.zero.muon.muon_optimizer",
+        "pytest_zero3.zero_world",
+    ],
+    "transformers": ["transformers.modeling_utils", "transformers.models.auto.modeling_auto"],
+    "accelerate": ["accelerate"],
+    "peft": ["peft"],
+    "trl": ["trl", "transformers.trainer", "datasets"],
+    "lightning": ["lightning"],
+    "datasets": ["datasets"],
+    "hypothesis": [],
+    "pytest_zero3": [],
+    "safetensors": [],
+    "numpy": [],
+}
+
+
+def modules_for(libraries: Iterable[str]) -> list[str]:
+    return [module for name in libraries for module in _AHEAD.get(name, [])]
+
+
+def worth_learning(before: set[str]) -> list[str]:
+    """The libraries' modules that this child has imported since ``before``."""
+    return [n for n in list(sys.modules) if n not in before and n.partition(".")[0] in _AHEAD]
+
+
+def preload(modules: Iterable[str]) -> None:
+    """Import what can be imported. A test that needs the rest meets the error itself."""
+    # Importing makes a million objects and next to no garbage, so collecting is wasted time.
+    gc.disable()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in modules:
+            if name not in sys.modules:
+                with contextlib.suppress(Exception):
+                    import_module(name)
+    # DeepSpeed collects garbage many times per engine. Frozen objects are not walked, which also
+    # keeps their pages shared with the host.
+    gc.freeze()
+    gc.enable()
+
+
+def why_not_fork(device: str) -> str | None:
+    """The reason that a child of this host could not use its device, if there is one."""
+    torch = sys.modules.get("torch")
+    if device != "cuda" or torch is None:
+        return None
+    if not torch.cuda.is_initialized():
+        # Short of starting CUDA, a library can touch the driver; only a child can tell.
+        if not (pid := os.fork()):
+            os._exit(int(torch.cuda._is_in_bad_fork()))
+        if not os.waitpid(pid, 0)[1]:
+            return None
+    return "an import started CUDA in the hosts"

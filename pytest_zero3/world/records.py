@@ -1,0 +1,117 @@
+"""What the controller learns about a job, rank by rank."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from pytest_zero3.world.wire import Message
+
+PHASES = ("setup", "call", "teardown")
+
+
+class Output:
+    """Text of bounded size: past ``limit`` characters, the middle is left out."""
+
+    def __init__(self, limit: int) -> None:
+        self._half = limit // 2
+        self._head = ""
+        self._tail: list[str] = []
+        self._tail_size = 0
+        self._dropped = 0
+
+    def write(self, text: str) -> None:
+        room = self._half - len(self._head)
+        self._head += text[:room]
+        self._tail.append(text[room:])
+        self._tail_size += len(self._tail[-1])
+        if self._tail_size > 2 * self._half:
+            self._trim()
+
+    def _trim(self) -> None:
+        self._tail = ["".join(self._tail)[-self._half :]]
+        self._dropped += self._tail_size - len(self._tail[0])
+        self._tail_size = len(self._tail[0])
+
+    def __str__(self) -> str:
+        self._trim()
+        gap = f"\n... {self._dropped:,} characters left out ...\n" if self._dropped else ""
+        return self._head + gap + self._tail[0]
+
+
+@dataclass
+class RankRecord:
+    rank: int
+    output_limit: int
+    began: bool = False
+    #: Serialised pytest reports by phase, and those of subtests.
+    reports: dict[str, Message] = field(default_factory=dict)
+    subtests: list[Message] = field(default_factory=list)
+    warnings: list[Message] = field(default_factory=list)
+    #: The exception that ended a script.
+    raised: Message | None = None
+    #: The latest heartbeat, when it came, and the first one since which nothing has moved.
+    beat: Message | None = None
+    beat_time: float = 0.0
+    still_since: float = 0.0
+    still_cpu: float = 0.0
+    #: The child's last message, sent once its test or script is over.
+    farewell: Message | None = None
+    #: Whether a test has been through its whole protocol.
+    done: bool = False
+    status: int | None = None
+    #: Whether the controller ended it, in which case ``status`` is no news.
+    killed: bool = False
+    stopped_by: str | None = None
+    #: When it first failed, skipped or died.
+    trouble_time: float | None = None
+
+    def __post_init__(self) -> None:
+        self.output: dict[tuple[str, str], Output] = defaultdict(lambda: Output(self.output_limit))
+
+    @property
+    def over(self) -> bool:
+        return self.done or self.status is not None
+
+    @property
+    def phase(self) -> str:
+        """The phase that it is in, or was in when it ended."""
+        if "setup" not in self.reports:
+            return "setup"
+        in_call = self.reports["setup"]["outcome"] == "passed" and len(self.reports) == 1
+        return "call" if in_call else "teardown"
+
+    def text(self, stream: str) -> str:
+        return "".join(str(text) for (_, name), text in self.output.items() if name == stream)
+
+
+@dataclass
+class Fault:
+    """Something wrong with the world as a whole, which no rank reported itself."""
+
+    type: str
+    text: str
+
+
+@dataclass
+class JobResult:
+    ranks: list[RankRecord]
+    device: str = ""
+    launch: str = ""
+    fault: Fault | None = None
+    #: A rank called ``pytest.exit``, or its debugger was told to quit.
+    quit: Message | None = None
+    cannot_fork: str | None = None
+
+
+def name_ranks(numbers: Iterable[int]) -> str:
+    """ "rank 1", or "ranks 0-2, 5"."""
+    runs: list[list[int]] = []
+    for number in (ordered := sorted(numbers)):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"rank{'s' if len(ordered) > 1 else ''} {text}"

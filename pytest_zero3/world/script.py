@@ -1,0 +1,51 @@
+"""The child that runs a user's script as ``__main__``, with the shims in place."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import runpy
+import sys
+import traceback
+
+from pytest_zero3.frameworks import engines, shims, stage_override
+from pytest_zero3.world.facts import describe_error, describe_process
+from pytest_zero3.world.heartbeat import Heartbeat, collective_counts
+from pytest_zero3.world.relay import adopt
+
+
+def main() -> None:
+    host, setup, job = adopt()
+    shims.install(setup["device"])
+    engines.record()
+    if job["stage"] is not None:
+        stage_override.install(job["stage"])
+    os.chdir(job["cwd"])
+    sys.argv = job["argv"]
+    script = os.path.abspath(sys.argv[0])
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    heartbeat = Heartbeat(host)
+    pid = os.getpid()
+
+    def sign_off() -> None:
+        if os.getpid() == pid:
+            heartbeat.end()
+            facts = describe_process() | {"engines": engines.described()}
+            host.send("leaving", counts=collective_counts(), **facts)
+
+    atexit.register(sign_off)
+    host.send("began")
+    heartbeat.start()
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except Exception as error:
+        host.send("raised", error=describe_error(error))
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != script:
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
