@@ -55,7 +55,12 @@ def run(args: argparse.Namespace) -> int:
     verdict = max(map(_verdict, results), key=_EXIT.__getitem__)
     if args.json:
         checkpoints = [_as_json(each) for each in results]
-        report = {"version": JSON_VERSION, "verdict": verdict, "checkpoints": checkpoints}
+        report = {
+            "format": "pytest-zero3-check",
+            "version": JSON_VERSION,
+            "verdict": verdict,
+            "checkpoints": checkpoints,
+        }
         print(json.dumps(report, indent=2))
     elif judged := [each for each in results if not each.error]:
         encoding = sys.stdout.encoding or "utf-8"

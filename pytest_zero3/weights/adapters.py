@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _CONTAINERS = {"ModuleDict", "ParameterDict", "BufferDict"}
+# These save tensors that are not in the state dict, or under names of their own.
+_UNFORESEEABLE = ("CARTRIDGE", "CPT", "FROD", "SHADOW", "SHIRA")
 _EMBEDDINGS = ("embed_tokens", "lm_head")
 
 
@@ -42,6 +44,9 @@ def adapter_weights(model: Any, whole: Weights) -> dict[str, Weights]:
     adapters = {}
     for adapter in sorted(configs, key=lambda name: (name != "default", name != active)):
         config = configs[adapter]
+        if config.peft_type in _UNFORESEEABLE:
+            adapters[adapter] = Weights("adapter", {}, state.__getitem__)
+            continue
         entries = [
             *_own_keys(adapter, modules, state),
             *_bias_keys(config, adapter, modules, state),
@@ -65,6 +70,34 @@ def adapter_weights(model: Any, whole: Weights) -> dict[str, Weights]:
     return adapters
 
 
+def adapter_by_names(whole: Weights, adapter: str) -> Weights | None:
+    """One adapter out of a peft model's state dict, such as a raw checkpoint, if it is in there.
+
+    With no model to ask, this goes by key names, and lets any other tensor be saved or not.
+    """
+    name = re.escape(adapter)
+    own = re.compile(
+        rf"\.modules_to_save\.{name}(?=\.)"
+        rf"|(\.lora_magnitude_vector)\.{name}(?:\.weight)?$"
+        rf"|(\.(?:lora_\w+|ia3_l|trainable_tokens_delta))\.{name}(?=\.|$)"
+    )
+    required = {
+        own.sub(lambda match: "".join(match.groups("")), key): key
+        for key in whole
+        if own.search(key)
+    }
+    if not required:
+        return None
+    sources = {**{key: key for key in whole if not own.search(key)}, **required}
+    return Weights(
+        "adapter",
+        {key: whole.specs[source] for key, source in sources.items()},
+        lambda key: whole.load(sources[key]),
+        optional=frozenset(sources.keys() - required.keys()),
+        world_size=whole.world_size,
+    )
+
+
 Entry = tuple[str, str, bool]
 """The saved name, the live name, and whether the adapter is incomplete without it."""
 
@@ -82,8 +115,10 @@ def _split(key: str, modules: dict[str, Any]) -> tuple[str, str, str, list[str]]
 
 
 def _own_keys(adapter: str, modules: dict[str, Any], state: dict[str, Tensor]) -> Iterator[Entry]:
-    for key in state:
-        split = _split(key, modules)
+    # Some methods give every layer one bank of vectors, which is saved once, from the tuner.
+    splits = {key: _split(key, modules) for key in state}
+    banks = {id(state[key]) for key, split in splits.items() if split and split[0] == "base_model"}
+    for key, split in splits.items():
         if split is None or split[2] != adapter or split[1] == "prompt_encoder":
             continue
         owner, container, _, rest = split
@@ -95,6 +130,11 @@ def _own_keys(adapter: str, modules: dict[str, Any], state: dict[str, Tensor]) -
         # A layer's other containers hold what can be rebuilt, as does a layer tied to another.
         learnt = container in getattr(modules[owner], "adapter_layer_names", ())
         needed = learnt and not getattr(modules[owner], "tied_adapter", None)
+        if id(state[key]) in banks:
+            needed = (
+                owner == "base_model"
+                and type(modules[f"{owner}.{container}"]).__name__ != "BufferDict"
+            )
         yield ".".join([owner, container, *rest]), key, needed
 
 

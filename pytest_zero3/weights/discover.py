@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from pytest_zero3.errors import Zero3Error
@@ -52,6 +52,16 @@ class Checkpoint:
     @property
     def is_adapter(self) -> bool:
         return self.path.name.startswith("adapter_model.")
+
+    @cached_property
+    def is_weights(self) -> bool:
+        """False for a file that turns out to hold something else, such as an optimizer's state."""
+        try:
+            return self.is_standard or self.read() is not None
+        except NotWeights:
+            return False
+        except (Damaged, Zero3Error):  # Reported when it is judged.
+            return True
 
     def read(self) -> Weights:
         """The weights, with the config that describes them."""
@@ -169,12 +179,28 @@ def _promised(folder: Path, files: list[str], found: list[Checkpoint]) -> Iterat
     elif "trainer_state.json" in files and folder.name.startswith("checkpoint-") and not found:
         message = "this Trainer checkpoint holds no weights"
         yield _absent(folder / "model.safetensors", finding("missing-file", message))
+    elif "config.json" in files and found and _is_unfinished_export(folder, found):
+        message = "there is a config.json, but weights only in checkpoint folders below it"
+        yield _absent(folder / "model.safetensors", finding("missing-file", message))
     tag = latest_tag(folder)
     if tag and (tag.startswith("global_step") or any(each.is_raw for each in found)):
         held = os.listdir(folder / tag) if os.path.isdir(folder / tag) else []
         if not any(RANK_FILE.fullmatch(name) for name in held):
             message = f"it names the tag {tag[:80]!r}, which holds no rank files"
             yield _absent(folder / "latest", finding("missing-file", message))
+
+
+def _is_unfinished_export(folder: Path, found: list[Checkpoint]) -> bool:
+    """Whether a final save got as far as the model's config, which a run's own config is not."""
+    below = [each.folder.relative_to(folder).parts[:1] for each in found]
+    if not all(parts and parts[0].startswith("checkpoint-") for parts in below):
+        return False
+    try:
+        return "architectures" in read_json(folder / "config.json") and not any(
+            each.is_adapter for each in found
+        )
+    except (Damaged, Zero3Error):
+        return False
 
 
 def _without_index(shard: Path) -> Checkpoint:
@@ -224,6 +250,7 @@ def main_weights(path: Path, found: list[Checkpoint]) -> list[Checkpoint]:
 
     Several are returned only when they are the same weights in different formats.
     """
+    found = [each for each in found if len(found) == 1 or each.is_weights] or found
     if len(found) == 1:
         return found
     if here := [each for each in found if each.folder == path and each.path.name != "latest"]:

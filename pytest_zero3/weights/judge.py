@@ -88,7 +88,7 @@ class Judge:
             findings += self._alone(weights, check_names(weights))
         if self.scan:
             findings += check_values(weights, self.progress)
-        place = weights.path and str(weights.path)
+        place = str(weights.path) if weights.path else None
         findings = [replace(each, path=each.path or place) for each in in_order(findings)]
         return Result(weights.path, findings, weights.format, len(weights), compare)
 
@@ -129,6 +129,11 @@ class Judge:
                 "or a whole checkpoint"
             )
         truth = self.reference.view(weights, adapter)
+        if not truth:
+            raise Zero3Error(
+                "what this kind of adapter saves cannot be worked out from the model; "
+                "compare with an adapter saved without ZeRO"
+            )
         pairs, findings = pair_keys(weights, truth)
         pairs, unlike = compare_specs(weights, truth, pairs, dtypes=self.tolerance is not None)
         findings += unlike

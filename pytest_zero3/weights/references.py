@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.weights.adapters import adapter_by_names
 from pytest_zero3.weights.base import Weights
 from pytest_zero3.weights.discover import Checkpoint, NothingSaved, discover, main_weights, read_one
 from pytest_zero3.weights.formats.state_dict import read_mapping
@@ -35,7 +36,8 @@ def in_memory(source: object, role: str) -> Weights:
         hint += " (a gathered state dict is often None on every rank but 0)"
     elif is_model(source):
         hint = "give its state_dict() or snapshot(model), or the path that it was saved to"
-    raise Zero3Error(f"{role} is a {type(source).__name__}; {hint}")
+    what = "None" if source is None else f"a {type(source).__name__}"
+    raise Zero3Error(f"{role} is {what}; {hint}")
 
 
 @dataclass
@@ -118,6 +120,10 @@ class Reference:
         """What these saved weights must equal: one adapter, or the whole model."""
         if adapter is not None:
             return self.adapters[adapter]
+        if not self.adapters and saved.is_adapter and saved.path:
+            names = (saved.path.resolve().parent.name, "default")
+            views = (adapter_by_names(self.whole, name) for name in names)
+            return next(filter(None, views), self.whole)
         if not self.adapters or self.whole.is_adapter:
             return self.whole
         first = next(iter(self.adapters.values()))

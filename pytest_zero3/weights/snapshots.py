@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -90,10 +91,17 @@ def snapshot(model: Any) -> Snapshot:
 def count_parameters(model: Any, *, trainable_only: bool = False) -> int:
     """The true number of parameters, partitioned or not. A tied weight counts once."""
     return sum(
-        int(each.ds_numel if _is_partitioned(each) else each.numel())
+        _numel(each)
         for each in _unwrap(model).parameters()
         if each.requires_grad or not trainable_only
     )
+
+
+def _numel(parameter: Any) -> int:
+    # bitsandbytes packs 4-bit weights, and keeps their shape aside.
+    if shape := getattr(getattr(parameter, "quant_state", None), "shape", None):
+        return int(math.prod(shape))
+    return int(parameter.ds_numel if _is_partitioned(parameter) else parameter.numel())
 
 
 def is_model(candidate: object) -> bool:

@@ -168,7 +168,7 @@ def _difference(
         expected=f"{_shown(expected.reshape(-1)[first].item())}"
         + (f" at {index}" if index else ""),
         found=f"{_shown(value)} ({count:,} of {size:,} values differ{by})",
-        digest=None if constant else _digest(_cast(found, *dtypes)),
+        digest=None if constant or math.isinf(largest) else _digest(_cast(found, *dtypes)),
         slices=_slices(first, last, count, size, world_size),
         code=code,
         message=message,

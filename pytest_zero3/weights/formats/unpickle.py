@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import pickle
+import pickletools
 import re
 import sys
 import warnings
 import zipfile
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -100,8 +101,22 @@ def _can_map(path: Path, size: int) -> bool:
     return stored and orders in ([], [sys.byteorder.encode()])
 
 
+def _is_cut_short(path: Path) -> bool:
+    """For the format before zip archives: three pickles of preamble, then the content's."""
+    with open(path, "rb") as file:
+        try:
+            for _ in range(4):
+                if file.peek(1).startswith(pickle.PROTO):
+                    deque(pickletools.genops(file), maxlen=0)
+        except (ValueError, OverflowError, MemoryError):
+            return True
+    return False
+
+
 def _next_name(path: Path, size: int, error: pickle.UnpicklingError, bound: list[str]) -> str:
     """The allowed name that stopped a load. For any other failure, raises what it means."""
+    if _is_cut_short(path):
+        raise damaged(path, f"{size:,} bytes that end inside a pickle")
     text = str(error)
     if match := re.search(r"GLOBAL (\S+)", text):
         name = match[1]
