@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from packaging.requirements import Requirement
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.specifiers import SpecifierSet
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from pytest_zero3.stacks import distributions, layout, resolve, uv, wheels
 from pytest_zero3.stacks.cache import Cache, digest
@@ -140,6 +141,20 @@ class Builder:
             raise resolve.blame(error, pins, label) from None
         changes = {name: (base.versions.get(name), result.versions[name]) for name in lines}
         return replace(result, changes=changes, forced=tuple(sorted(lines.keys() - chosen.keys())))
+
+    def freeze(self, base: Environment, overrides: Sequence[Override]) -> list[Override]:
+        """`overrides` as they resolve now, so that a new release or an edit cannot move them."""
+        installed = self.override(base, overrides).versions
+        frozen = []
+        for override in overrides:
+            target = override.target
+            if isinstance(target, Path):
+                target = wheels.from_path(target, self.cache)
+            elif not target.url and (version := installed.get(canonicalize_name(target.name))):
+                target = Requirement(str(target))
+                target.specifier = SpecifierSet(f"=={version}")
+            frozen.append(replace(override, target=target))
+        return frozen
 
     def _pin(self, override: Override) -> Pin:
         origin = f"--with {override.text}"

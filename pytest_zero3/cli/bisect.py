@@ -1,0 +1,204 @@
+"""``zero3 bisect``: find the release or commit that broke, or fixed, a test."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import shlex
+from contextlib import closing
+from pathlib import Path
+
+from packaging.utils import InvalidName, canonicalize_name
+
+from pytest_zero3.bisect import render
+from pytest_zero3.bisect.driver import Driver
+from pytest_zero3.bisect.ends import Ends, id_of, name_of, read_ends
+from pytest_zero3.bisect.judge import Judge
+from pytest_zero3.bisect.log import Log
+from pytest_zero3.bisect.probe import Prober, Tests
+from pytest_zero3.bisect.repository import Repository
+from pytest_zero3.bisect.result import Result
+from pytest_zero3.errors import Zero3Error
+from pytest_zero3.stacks import arguments, files, matrix, runner
+from pytest_zero3.stacks.cache import Cache, digest
+from pytest_zero3.stacks.console import Console, check_outputs, interrupt_on_terminate, write_output
+from pytest_zero3.stacks.environment import Builder
+from pytest_zero3.stacks.spec import INSTALLED, NetworkError, Stack, parse_overrides
+from pytest_zero3.stacks.text import command_line
+
+TAKES_REST = True
+_MAX_UNKNOWN = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s PACKAGE --good END --bad END [options] [-- PYTEST_ARGS]"
+    parser.epilog = (
+        "The shipped suite runs unless PYTEST_ARGS has a path. "
+        "Exit 0: one release or commit was named. 2: misuse, or only a range."
+    )
+    add = parser.add_argument
+    add("package", metavar="PACKAGE", help="the package to vary, by the name that pip knows")
+    add("--good", required=True, metavar="END", help="a version, or with --repo a git revision")
+    add("--bad", required=True, metavar="END", help="likewise; if older, the fix is searched for")
+    add("--repo", metavar="PATH_OR_URL", help="its git repository, to narrow to a commit")
+    add("--subdirectory", metavar="FOLDER", help="where the project is in the repository")
+    add("--stack", metavar="NAME", help="a stack or its file (default: the versions installed)")
+    add(
+        "--with",
+        dest="overrides",
+        action="append",
+        default=[],
+        metavar="REQUIREMENT",
+        help="replace or add another package",
+    )
+    add("--script", type=Path, metavar="FILE", help="probe with this script, in a torchrun world")
+    add("--script-args", metavar="WORDS", help="its arguments; {tmp} is an empty folder")
+    add("--repeat", type=int, default=1, metavar="N", help="a probe is good after N passes")
+    add("--match", metavar="REGEX", help="a failure is the fault if 'Type: message' matches")
+    add(
+        "--max-unknown",
+        type=int,
+        default=_MAX_UNKNOWN,
+        metavar="N",
+        help="give the range after N unknown probes in a row (default: %(default)s)",
+    )
+    add("--log", type=Path, metavar="FILE", help="the log to resume from (default: in the cache)")
+    add("--fresh", action="store_true", help="do not resume an interrupted search")
+    add("--json", type=Path, metavar="FILE", help="write the result as JSON")
+    add("--markdown", type=Path, metavar="FILE", help="write the result to paste into an issue")
+    add("-v", "--verbose", action="store_true", help="show pytest's output")
+
+
+def run(args: argparse.Namespace) -> int:
+    package, tests, stack = _package(args), _tests(args), _stack(args)
+    overrides, pattern = parse_overrides(args.overrides), _pattern(args)
+    _check(args, package)
+    console = Console()
+    with Cache() as cache, interrupt_on_terminate():
+        repository = Repository(args.repo, cache, args.subdirectory) if args.repo else None
+        ends = read_ends(package, args.good, args.bad, repository)
+        console.subject = stack.name
+        builder = Builder(cache, console.status)
+        prober = Prober(
+            package, tests, builder, stack, overrides, repository, console, args.verbose
+        )
+        environment = prober.environment
+        for note in matrix.notes(environment):
+            console.say(f"{stack.name}: {note}")
+        result = Result(
+            package=package,
+            good=name_of(ends.good),
+            bad=name_of(ends.bad),
+            stack=stack.name,
+            installed=environment.versions,
+            command=_command(args),
+        )
+        search = digest(
+            (package, id_of(ends.good), id_of(ends.bad), repository and repository.prefix),
+            (environment.root, stack.select, tests.fingerprint()),
+        )
+        path = args.log or cache.folder / "bisect-logs" / f"{package}-{search}.jsonl"
+        with closing(Log(path, search, result.command, args.fresh)) as log:
+            judge = Judge(package, prober.run, log, console, args.repeat, pattern)
+            driver = Driver(result, judge, repository, args.max_unknown)
+            _search(ends, judge, driver, result, log, console)
+    console.say("")
+    print(render.to_text(result), end="")
+    for path, form in [(args.json, render.to_json), (args.markdown, render.to_markdown)]:
+        if path:
+            write_output(path, form(result))
+    return 0 if result.conclusive else 2
+
+
+def _search(
+    ends: Ends, judge: Judge, driver: Driver, result: Result, log: Log, console: Console
+) -> None:
+    if log.earlier:
+        console.say(f"resuming from {log.path}")
+    try:
+        fault = judge.check_ends(ends)
+        result.fault = {name: str(test) for name, test in fault.tests.items()}
+        driver.run(ends)
+    except (KeyboardInterrupt, NetworkError):
+        console.say(f"the same command resumes from {log.path}")
+        raise
+    except Zero3Error:
+        # The user will change something that we cannot see, and must not get these runs again.
+        log.end()
+        raise
+    finally:
+        console.clear()
+    log.end()
+    result.probes = judge.probes
+
+
+def _package(args: argparse.Namespace) -> str:
+    try:
+        return canonicalize_name(args.package.strip(), validate=True)
+    except InvalidName:
+        raise Zero3Error(
+            f"{args.package!r} is not a package name; give the name alone, such as peft"
+        ) from None
+
+
+def _tests(args: argparse.Namespace) -> Tests:
+    runner.check_arguments(args.rest)
+    if args.script and not args.script.is_file():
+        raise Zero3Error(f"--script {args.script}: no such file; check the path")
+    if args.script and (paths := arguments.test_paths(args.rest)):
+        raise Zero3Error(f"{paths[0]} would go to pytest, not to the script; use --script-args")
+    try:
+        return Tests(args.rest, args.script, shlex.split(args.script_args or ""))
+    except ValueError as error:
+        raise Zero3Error(f"--script-args: {error}; quote them as in a shell") from None
+
+
+def _stack(args: argparse.Namespace) -> Stack:
+    stacks = files.choose(None, [args.stack]) if args.stack else [INSTALLED]
+    if len(stacks) > 1:
+        raise Zero3Error(f"--stack {args.stack} has {len(stacks)} stacks; a search needs just one")
+    return stacks[0]
+
+
+def _pattern(args: argparse.Namespace) -> re.Pattern[str] | None:
+    try:
+        return re.compile(args.match) if args.match else None
+    except re.error as error:
+        raise Zero3Error(f"--match {args.match!r} is no regular expression: {error}") from None
+
+
+def _check(args: argparse.Namespace, package: str) -> None:
+    for option, value in [("--repeat", args.repeat), ("--max-unknown", args.max_unknown)]:
+        if value < 1:
+            raise Zero3Error(f"{option} {value}: give 1 or more")
+    if args.subdirectory and not args.repo:
+        raise Zero3Error("--subdirectory needs --repo; add it")
+    if args.script_args and not args.script:
+        raise Zero3Error("--script-args needs --script; add it")
+    for override in parse_overrides(args.overrides):
+        target = override.target
+        if not isinstance(target, Path) and canonicalize_name(target.name) == package:
+            raise Zero3Error(f"--with {override.text} fixes the package to be varied; drop it")
+    check_outputs([args.json, args.markdown, args.log])
+
+
+def _command(args: argparse.Namespace) -> str:
+    """The options that decide the answer, without those that only say where it goes."""
+    options = [
+        ("--stack", args.stack),
+        *(("--with", text) for text in args.overrides),
+        ("--good", args.good),
+        ("--bad", args.bad),
+        ("--repo", args.repo),
+        ("--subdirectory", args.subdirectory),
+        ("--script", args.script),
+        ("--script-args", args.script_args),
+        ("--match", args.match),
+        ("--repeat", args.repeat > 1 and args.repeat),
+        ("--max-unknown", args.max_unknown != _MAX_UNKNOWN and args.max_unknown),
+    ]
+    words = ["zero3", "bisect", args.package]
+    for option, value in options:
+        if value:
+            words += [f"{option}={value}"] if str(value).startswith("-") else [option, str(value)]
+    return command_line([*words, "--", *args.rest] if args.rest else words)
