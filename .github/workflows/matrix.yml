@@ -1,0 +1,71 @@
+name: Version matrix
+
+on:
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  files:
+    runs-on: ubuntu-latest
+    outputs:
+      names: ${{ steps.list.outputs.names }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - id: list
+        shell: bash
+        run: |
+          names=$(python3 -c 'import json, pathlib
+          print(json.dumps(sorted(p.stem for p in pathlib.Path("matrices").glob("*.toml"))))')
+          echo "names=$names" >> "$GITHUB_OUTPUT"
+
+  run:
+    name: ${{ matrix.file }}
+    needs: files
+    runs-on: ubuntu-latest
+    timeout-minutes: 180
+    strategy:
+      fail-fast: false
+      matrix:
+        file: ${{ fromJSON(needs.files.outputs.names) }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: ./
+        with:
+          file: ${{ matrix.file }}
+          with: ""
+          artifact: stack-${{ matrix.file }}
+
+  grid:
+    needs: run
+    if: ${{ !cancelled() }}
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - uses: actions/download-artifact@v5
+        with:
+          pattern: stack-*
+          path: results
+      # Drawing the grid needs neither torch nor deepspeed.
+      - run: pip install --no-deps . filelock packaging psutil
+      - shell: bash
+        run: >
+          zero3 matrix --from results/*/results.json
+          --json grid/results.json --html grid/grid.html --markdown "$GITHUB_STEP_SUMMARY"
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: grid
+          path: grid

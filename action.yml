@@ -1,0 +1,63 @@
+name: pytest-zero3
+description: Test on a CPU runner that a change still saves whole weights under DeepSpeed ZeRO.
+
+inputs:
+  with:
+    description: Requirements or checkouts to lay over the stack, separated by spaces.
+    default: .
+  stack:
+    description: The stacks to run, separated by spaces. The default is `current`, or all of `file`.
+    default: ""
+  file:
+    description: A matrix file of your own, or the name of a shipped one.
+    default: ""
+  pytest-args:
+    description: Arguments for pytest, quoted as in a shell, such as `-m peft --zero-stage=3`.
+    default: ""
+  python-version:
+    description: The Python to test with.
+    default: "3.11"
+  torch-version:
+    description: The release of torch whose CPU build the stacks share.
+    default: 2.13.0
+  artifact:
+    description: The name under which the results are uploaded. Leave it empty to upload nothing.
+    default: zero3-results
+
+outputs:
+  results:
+    description: The folder with results.json, summary.md and grid.html.
+    value: ${{ steps.install.outputs.folder }}/results
+
+runs:
+  using: composite
+  steps:
+    - id: python
+      uses: actions/setup-python@v6
+      with:
+        python-version: ${{ inputs.python-version }}
+        update-environment: false
+    - id: install
+      shell: bash
+      env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
+        TORCH_VERSION: ${{ inputs.torch-version }}
+      run: |
+        folder=$(mktemp -d "$RUNNER_TEMP/zero3.XXXXXX")
+        echo "folder=$folder" >> "$GITHUB_OUTPUT"
+        bash "$GITHUB_ACTION_PATH/.github/scripts/install.sh" "$folder/venv"
+    - shell: bash
+      env:
+        FOLDER: ${{ steps.install.outputs.folder }}
+        INPUT_FILE: ${{ inputs.file }}
+        INPUT_STACK: ${{ inputs.stack || (inputs.file == '' && 'current') || '' }}
+        INPUT_WITH: ${{ inputs.with }}
+        INPUT_PYTEST_ARGS: ${{ inputs.pytest-args }}
+      run: |
+        "$FOLDER/venv/bin/python" "$GITHUB_ACTION_PATH/.github/scripts/from_inputs.py" \
+          matrix "$FOLDER/results"
+    - if: ${{ !cancelled() && inputs.artifact != '' && steps.install.outcome == 'success' }}
+      uses: actions/upload-artifact@v4
+      with:
+        name: ${{ inputs.artifact }}
+        path: ${{ steps.install.outputs.folder }}/results
