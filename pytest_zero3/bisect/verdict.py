@@ -12,7 +12,7 @@ from pytest_zero3.stacks.text import first_line
 
 Verdict = Literal["good", "bad", "unknown"]
 
-_IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError")
+_IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError", "SyntaxError", "IndentationError")
 #: What differs between two runs that fail in the same way: paths, addresses, the rank that was
 #: first, measured values, and process ids and ports.
 _NOISE = re.compile(

@@ -179,7 +179,8 @@ def _check(args: argparse.Namespace, package: str) -> None:
         target = override.target
         if not isinstance(target, Path) and canonicalize_name(target.name) == package:
             raise Zero3Error(f"--with {override.text} fixes the package to be varied; drop it")
-    check_outputs([args.json, args.markdown, args.log])
+    inputs = [args.script, args.stack, *arguments.test_paths(args.rest)]
+    check_outputs([args.json, args.markdown, args.log], inputs)
 
 
 def _command(args: argparse.Namespace) -> str:

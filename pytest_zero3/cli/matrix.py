@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.stacks import environment, files, matrix, results, runner
+from pytest_zero3.stacks import arguments, environment, files, matrix, results, runner
 from pytest_zero3.stacks.cache import Cache
 from pytest_zero3.stacks.console import Console, check_outputs, interrupt_on_terminate, write_output
 from pytest_zero3.stacks.render import markdown, page, picture, terminal
@@ -78,7 +78,8 @@ def run(args: argparse.Namespace) -> int:
         return _list(args)
     if args.clean_cache:
         cache = Cache()
-        print(f"Removed {cache.clean()} environments from {cache.folder}")
+        count = cache.clean()
+        print(f"Removed {count} environment{'s' * (count != 1)} from {cache.folder}")
         return 0
     if args.list_cache:
         with Cache() as cache:
@@ -108,7 +109,7 @@ def _check(args: argparse.Namespace) -> None:
     ]:
         if chosen and (extra := [n for n, value in given.items() if value and n not in allowed]):
             raise Zero3Error(f"{mode} takes no {extra[0]}; leave one of them out")
-    check_outputs(outputs.values())
+    check_outputs(outputs.values(), [args.file, *args.stack, *arguments.test_paths(args.rest)])
 
 
 def _test(

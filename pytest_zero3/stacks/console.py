@@ -46,10 +46,13 @@ class Console:
         print("\r\x1b[K" * self._live, end="", file=sys.stderr, flush=True)
 
 
-def check_outputs(paths: Iterable[Path | None]) -> None:
+def check_outputs(paths: Iterable[Path | None], inputs: Iterable[str | Path | None] = ()) -> None:
     """Find out now, and not after an hour of tests, that a result cannot be saved."""
     seen = set()
+    kept = {Path(path).resolve() for path in inputs if path}
     for path in filter(None, paths):
+        if path.resolve() in kept:
+            raise Zero3Error(f"{path} is an input, and would be lost; write to another file")
         if path.resolve() in seen:
             raise Zero3Error(f"{path} is named twice; give each output its own file")
         seen.add(path.resolve())

@@ -35,18 +35,7 @@ class Distribution:
         return "+" not in self.version and not (self.info / "direct_url.json").exists()
 
     def requirements(self, extra: str = "") -> list[Requirement]:
-        """Those that apply on this machine, without their markers."""
-        found = []
-        for line in self._metadata.requires or ():
-            try:
-                requirement = Requirement(line)
-            except InvalidRequirement:
-                continue
-            if not requirement.marker or requirement.marker.evaluate({"extra": extra}):
-                requirement.marker = None
-                requirement.name = canonicalize_name(requirement.name)
-                found.append(requirement)
-        return found
+        return applicable(self._metadata.requires or (), extra)
 
     @cached_property
     def files(self) -> dict[str, str]:
@@ -76,6 +65,21 @@ class Distribution:
         if own in names:
             return [own]
         return sorted(n for n in names - _NOT_LIBRARIES if n.isidentifier() and n[:2] != "__")
+
+
+def applicable(lines: Iterable[str], extra: str = "") -> list[Requirement]:
+    """The requirements that apply on this machine, without their markers."""
+    found = []
+    for line in lines:
+        try:
+            requirement = Requirement(line)
+        except InvalidRequirement:
+            continue
+        if not requirement.marker or requirement.marker.evaluate({"extra": extra}):
+            requirement.marker = None
+            requirement.name = canonicalize_name(requirement.name)
+            found.append(requirement)
+    return found
 
 
 def scan(folders: Iterable[Path]) -> dict[str, Distribution]:

@@ -89,10 +89,13 @@ def _share_bytecode(distribution: Distribution, store: Path) -> None:
         if path.endswith(".py") and "/" in path and not path.startswith("../")
     }
     site = str(distribution.site)
-    if sources and os.stat(f"{site}/{next(iter(sources))}").st_nlink == 1:
+    if not sources:
+        return
+    sample = f"{site}/{next(iter(sources))}"
+    if os.stat(sample).st_nlink == 1:
         for path in sources:
             os.utime(f"{site}/{path}", (1_000_000_000, 1_000_000_000))
-    shared = store / f"{distribution.name}-{digest(sources)}"
+    shared = store / f"{distribution.name}-{digest(sources, os.stat(sample).st_mtime)}"
     for folder in {path.rpartition("/")[0] for path in sources}:
         link, target = f"{site}/{folder}/__pycache__", f"{shared}/{folder}"
         if not os.path.lexists(link):

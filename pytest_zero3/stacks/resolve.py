@@ -13,8 +13,14 @@ from packaging.utils import canonicalize_name
 
 from pytest_zero3.stacks import index, uv
 from pytest_zero3.stacks.cache import Cache
-from pytest_zero3.stacks.distributions import PLUGIN, Distribution, closure, unmet
+from pytest_zero3.stacks.distributions import PLUGIN, Distribution, applicable, closure, unmet
+from pytest_zero3.stacks.layout import PACKAGE
 from pytest_zero3.stacks.spec import BuildError, NetworkError, Pin, Stack
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 #: These run the tests, so they keep the host's versions whatever the date.
 _TOOLS = ("pytest", "hypothesis")
@@ -32,7 +38,13 @@ def plugin_requirements(host: Mapping[str, Distribution]) -> list[Requirement]:
     """What the plugin needs in a stack, but for torch."""
     if PLUGIN not in host:
         raise BuildError(f"{PLUGIN} is not installed, so no stack can load it; pip install it")
-    wanted = {r.name: r for r in host[PLUGIN].requirements() if r.name != "torch"}
+    requirements = host[PLUGIN].requirements()
+    if (checkout := PACKAGE.parent / "pyproject.toml").is_file():
+        # Stacks run the live code of an editable install, which its metadata may lag behind.
+        project = tomllib.loads(checkout.read_text(encoding="utf-8")).get("project", {})
+        if project.get("name") == PLUGIN:
+            requirements = applicable(project["dependencies"])
+    wanted = {r.name: r for r in requirements if r.name != "torch"}
     for name in _TOOLS:
         if name in host and host[name].from_index:
             wanted[name] = Requirement(f"{name}=={host[name].version}")

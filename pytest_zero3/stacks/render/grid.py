@@ -89,7 +89,7 @@ class Grid:
         ]
         self.rows = [
             Row(
-                key[1] if uses[key[1]] == 1 else "::".join(key),
+                key[1] if uses[key[1]] <= 1 else "::".join(key),
                 [
                     [_cell(result, own.get((key, *world))) for world in self.worlds]
                     for result, own in zip(results, by_cell, strict=True)
