@@ -22,6 +22,11 @@ from pytest_zero3.stacks import arguments, layout
 from pytest_zero3.stacks.environment import Environment
 
 _GRACE_SECONDS = 10
+#: As the pytest command does it. ``-m pytest`` would leave the current folder on sys.path.
+_PYTEST = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "from pytest import console_main; sys.exit(console_main())"
+)
 
 
 @dataclass(frozen=True)
@@ -97,8 +102,7 @@ def run_pytest(
         report_file, import_log, count = folder / "report", folder / "imports", folder / "count"
         for file in (import_log, count, folder / "pytest.ini"):
             file.touch()
-        # Not `-m pytest`, which would put the current folder on sys.path.
-        command = [str(environment.python), str(environment.root / "bin" / "pytest")]
+        command = [str(environment.python), "-c", _PYTEST]
         if shipped or not arguments.test_paths(args):
             # By its link, and deaf to the settings and conftest.py of the current folder.
             top = layout.links(environment.root)
