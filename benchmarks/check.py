@@ -2,7 +2,7 @@
 
     python benchmarks/check.py
 
-Needs Linux, a temporary folder that allows sparse files, and 2 GB of real space in it.
+Needs Linux, a temporary folder that allows sparse files, and 2.5 GB of real space in it.
 """
 
 from __future__ import annotations
@@ -66,14 +66,29 @@ def write(path: Path, tensors: int, values: int, shift: float = 0) -> Path:
     return path
 
 
-def compare_seconds(saved: Path, reference: Path, sound: bool) -> float:
-    seconds = []
-    for _ in range(RUNS):
-        start = time.perf_counter()
-        findings = check_weights(saved, reference)
-        seconds.append(time.perf_counter() - start)
-        assert bool(findings) != sound
-    return min(seconds)
+def compare_seconds(saved: Path, reference: Path, sound: bool, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        assert bool(check_weights(saved, reference)) != sound
+    return (time.perf_counter() - start) / repeats
+
+
+def scaling(folder: Path, suffix: str, sound: bool) -> tuple[float, float]:
+    """Seconds for 300 and for 3000 tensors.
+
+    They take turns, and the small one is repeated to last as long, so that noise hits both alike.
+    """
+    cases = [
+        (
+            write(folder / f"saved{tensors}{suffix}", tensors, 4096, shift=0 if sound else 1),
+            write(folder / f"reference{tensors}{suffix}", tensors, 4096),
+            sound,
+            3000 // tensors,
+        )
+        for tensors in (300, 3000)
+    ]
+    small, large = zip(*([compare_seconds(*c) for c in cases] for _ in range(RUNS)), strict=True)
+    return min(small), min(large)
 
 
 def main(folder: Path) -> int:
@@ -99,10 +114,7 @@ def main(folder: Path) -> int:
         report(f"values, {suffix}, tensors' worth above import torch", held, 6, detail)
 
         for sound in (True, False):
-            times = []
-            for tensors in (300, 3000):
-                saved = write(files[0], tensors, 4096, shift=0 if sound else 1)
-                times.append(compare_seconds(saved, write(files[1], tensors, 4096), sound))
+            times = scaling(folder, suffix, sound)
             what = f"values, {suffix}, {'all equal' if sound else 'all wrong'}"
             detail = f"{times[0]:.3f} s, then {times[1]:.3f} s"
             report(f"{what}, 3000 tensors over 300", times[1] / times[0], 12, detail)

@@ -171,9 +171,8 @@ def _in_folder(folder: Path, files: list[str]) -> list[Checkpoint]:
 
 def _promised(folder: Path, files: list[str], found: list[Checkpoint]) -> Iterator[Checkpoint]:
     """Weights that the folder's other files say should be there, and are not."""
-    if "adapter_config.json" in files and not any(
-        each.is_adapter and each.folder == folder for each in found
-    ):
+    has_adapter = any(each.is_adapter and each.folder == folder for each in found)
+    if not has_adapter and _has_setting(folder / "adapter_config.json", "peft_type"):
         message = "there is an adapter_config.json but no adapter"
         yield _absent(folder / "adapter_model.safetensors", finding("missing-file", message))
     elif "trainer_state.json" in files and folder.name.startswith("checkpoint-") and not found:
@@ -195,10 +194,14 @@ def _is_unfinished_export(folder: Path, found: list[Checkpoint]) -> bool:
     below = [each.folder.relative_to(folder).parts[:1] for each in found]
     if not all(parts and parts[0].startswith("checkpoint-") for parts in below):
         return False
+    is_full_model = not any(each.is_adapter for each in found)
+    return is_full_model and _has_setting(folder / "config.json", "architectures")
+
+
+def _has_setting(file: Path, name: str) -> bool:
+    """Other tools write files of the same names, so a setting must show whose this one is."""
     try:
-        return "architectures" in read_json(folder / "config.json") and not any(
-            each.is_adapter for each in found
-        )
+        return name in read_json(file)
     except (Damaged, Zero3Error):
         return False
 

@@ -238,6 +238,21 @@ def test_a_config_without_its_adapter(tmp_path):
     assert codes(tmp_path) == ["missing-file"]
 
 
+@pytest.mark.parametrize(
+    ("setting", "code"),
+    [
+        ({"r": 8.0}, "config-mismatch"),
+        ({"r": "8"}, "config-mismatch"),
+        ({"peft_type": "lora"}, "damaged-file"),
+        ({"peft_type": None}, "damaged-file"),
+    ],
+)
+def test_a_config_edited_by_hand_is_not_passed_over(tmp_path, setting, code):
+    lora().save_pretrained(tmp_path)
+    rewrite(tmp_path / "adapter_config.json", lambda config: config.update(setting))
+    assert codes(tmp_path) == [code]
+
+
 def test_a_peft_model_saved_as_a_plain_one(tmp_path):
     model = lora()
     model.config.save_pretrained(tmp_path)

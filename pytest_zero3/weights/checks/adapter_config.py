@@ -15,17 +15,29 @@ _NEEDED = "keys that adapter_config.json needs are missing"
 
 def check_adapter_config(weights: Weights) -> list[Finding]:
     config = weights.adapter_config
-    if not config:
+    if config is None:
         return []
     tally = Tally()
     kind = config.get("peft_type")
+    if not isinstance(kind, str) or not re.fullmatch("[A-Z0-9_]+", kind):
+        return [
+            finding(
+                "damaged-file",
+                "the config names no peft_type that peft would accept",
+                path=weights.path and weights.path.with_name("adapter_config.json"),
+                expected="a name such as 'LORA'",
+                found=repr(kind),
+                cause="it was edited by hand, or is not peft's",
+                fix="correct peft_type, or save the adapter again",
+            )
+        ]
     if kind == "LORA":
         _lora(weights, config, tally)
     elif kind in ("PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING"):
         _prompt(weights, config, tally)
     _modules_to_save(weights, config, tally)
     findings = tally.findings()
-    marker = {"LORA": "lora_", "IA3": "ia3_"}.get(str(kind))
+    marker = {"LORA": "lora_", "IA3": "ia3_"}.get(kind)
     if marker and not any(marker in key for key in weights):
         findings.append(finding("missing-keys", f"the adapter holds no {marker}* tensor"))
     return findings

@@ -66,10 +66,11 @@ def pair_keys(saved: Weights, reference: Weights) -> tuple[Pairs, list[Finding]]
             )
         else:
             tally.add("missing-keys", name, expected=reference.specs[name].dims)
+    paired = dict(pairs)
     for key, name in names.items():
         if name in reference:
             continue
-        twin = _twin(key, saved, {holders[each]: each for each in holders})
+        twin = _twin(key, saved, paired)
         if twin and _restores_ties(reference):
             pairs.append((key, names[twin]))
         else:

@@ -55,9 +55,9 @@ def _is_share(part: int, whole: int) -> bool:
 
 
 def number(config: dict[str, Any], *names: str) -> int:
-    """The first of these settings that is a positive integer, or 0."""
-    values = (config.get(name) for name in names)
-    return next((value for value in values if type(value) is int and value > 0), 0)
+    """The first of these settings that is a positive whole number, however written, or 0."""
+    wholes = (re.fullmatch(r"([1-9][0-9]{0,17})(\.0)?", str(config.get(name))) for name in names)
+    return next((int(match[1]) for match in wholes if match), 0)
 
 
 def check_model_config(weights: Weights) -> list[Finding]:
