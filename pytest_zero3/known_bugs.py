@@ -78,7 +78,7 @@ def judge(report: pytest.TestReport, bugs: Sequence[KnownBug], where: Where) -> 
             report.outcome = "failed"
             report.longrepr = (
                 f"[XPASS(strict)] known bug {overdue[0].id} should show with "
-                f"{', '.join(overdue[0].affected)}, but the test passed; mend the test or the record"
+                f"{', '.join(overdue[0].affected)}, but it passed; mend the test or the record"
             )
         else:
             _attach(report, due[0], "fixed")

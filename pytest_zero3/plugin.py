@@ -52,7 +52,12 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
     return (yield from bisect_status(config))
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("hypothesis_profile", None) == "zero3-deep":
+        import hypothesis
+
+        hypothesis.settings.register_profile("zero3-deep", max_examples=500, derandomize=False)
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
     # Under xdist only the workers collect, so this process cannot tell whether worlds will run.

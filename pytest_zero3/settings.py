@@ -120,7 +120,7 @@ def add_options(parser: pytest.Parser) -> None:
 
 def read(config: pytest.Config) -> Settings:
     values: dict[str, Any] = {}
-    typed = set()
+    typed: set[str] = set()
     for name, (parse, _, _) in _OPTIONS.items():
         value, source = config.getoption(f"zero_{name}"), _flag(name)
         try:

@@ -69,7 +69,7 @@ class ZeroLaunch:
         assert isinstance(controller, Controller)
         self._controller = controller
         self._item = item
-        self._timeout = controller.timeout(item, shape)
+        self._timeout = controller.timeout(item)
         self.stage = shape.stage
         self.size = shape.size
 

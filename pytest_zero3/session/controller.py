@@ -118,8 +118,9 @@ class Controller:
     def pytest_unconfigure(self) -> None:
         self.pool.close()
 
-    def timeout(self, item: pytest.Item, shape: Shape) -> float:
-        return shape.timeout or item.stash.get(_OUTER_TIMEOUT, self._settings.timeout)
+    def timeout(self, item: pytest.Item) -> float:
+        unmarked = item.stash.get(_OUTER_TIMEOUT, self._settings.timeout)
+        return selection.marked_timeout(item) or unmarked
 
     def note(self, result: JobResult) -> None:
         """Keep what a world showed, for the current test's teardown report."""
@@ -147,7 +148,7 @@ class Controller:
             "example": example,
         }
         try:
-            result = self.pool.run_test(shape.size, self.timeout(item, shape), job)
+            result = self.pool.run_test(shape.size, self.timeout(item), job)
         except Zero3Error as error:
             return fault_reports(item, Fault("Zero3Error", str(error)))
         if result.quit:

@@ -21,15 +21,11 @@ LEFT_OUT = pytest.StashKey[int]()
 class Shape(NamedTuple):
     stage: int
     size: int
-    #: The marker's timeout, if it has one.
-    timeout: float | None = None
     #: False for the placeholder of a test that the options leave no world for.
     chosen: bool = True
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return f"zero{self.stage}-ws{self.size}"
-
-    __repr__ = __str__
 
 
 def _longest(value: object) -> float:
@@ -59,6 +55,10 @@ def _marked(node: pytest.Item) -> dict[str, Any]:
             if value is not None:
                 values.setdefault(name, _ARGUMENTS[name](value))
     return values
+
+
+def marked_timeout(item: pytest.Item) -> float | None:
+    return _marked(item).get("timeout")
 
 
 def requirements(node: pytest.Item) -> list[str]:
@@ -95,7 +95,7 @@ def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
     if "_zero_shape" not in metafunc.fixturenames:
         return
     shapes = [
-        Shape(stage, size, marked.get("timeout"))
+        Shape(stage, size)
         for size in _choose(marked.get("world_size"), "world_size", settings)
         for stage in _choose(marked.get("stage"), "stage", settings)
     ] or [Shape(settings.stage[0], settings.world_size[0], chosen=False)]

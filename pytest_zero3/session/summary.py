@@ -81,7 +81,7 @@ class Summary:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         outcomes = [test["outcome"] for test in self.results.tests.values() if test["world_size"]]
-        selected = outcomes or self._config.stash.get(selection.LEFT_OUT, 0)
+        selected = len(outcomes) + self._config.stash.get(selection.LEFT_OUT, 0)
         if (
             "stage" in self._settings.typed
             and selected

@@ -34,7 +34,7 @@ _SMALL = (
     (3, "num_local_experts num_experts n_routed_experts"),
     (2, "num_experts_per_tok"),
     (8, "moe_intermediate_size shared_expert_intermediate_size"),
-    (PAD, "pad_token_id decoder_start_token_id"),
+    (PAD, "pad_token_id"),
     (EOS, "eos_token_id forced_eos_token_id"),
     (BOS, "bos_token_id"),
 )
@@ -53,12 +53,16 @@ def _small_values(default: Any, odd: bool) -> dict[str, Any]:
 
     fields = vars(default)
     table = [*_SMALL, (_ODD_WIDTH if odd else _EVEN_WIDTH, _WIDTHS)]
-    values = {name: value for value, names in table for name in names.split() if name in fields}
+    values: dict[str, Any] = {
+        name: value for value, names in table for name in names.split() if name in fields
+    }
     for name, value in fields.items():
         if isinstance(value, transformers.PretrainedConfig):
             values[name] = {"model_type": value.model_type, **_small_values(value, odd)}
         elif isinstance(value, float) and ("dropout" in name or name.endswith("drop")):
             values[name] = 0.0
+    if getattr(default, "is_encoder_decoder", False):
+        values["decoder_start_token_id"] = PAD
     if odd and default.model_type in _ODD_WITH_HEAD_SIZE:
         values["head_dim"] = _HEAD_SIZE
     return values
@@ -85,7 +89,7 @@ def _config(model_type: str, overrides: dict[str, Any]) -> Any:
         guesses = difflib.get_close_matches(model_type.lower(), transformers.CONFIG_MAPPING.keys())
         raise Zero3Error(
             f"transformers {transformers.__version__} has no model type {model_type!r}; "
-            f"use the model_type of a config.json, such as {', '.join(guesses or ['gpt2', 'llama'])}"
+            f"use a config.json's model_type, such as {', '.join(guesses or ['gpt2', 'llama'])}"
         )
     cls = transformers.CONFIG_MAPPING[model_type]
     odd = model_type in _ODD or (

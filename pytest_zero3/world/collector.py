@@ -22,7 +22,7 @@ PLUGIN_NAME = "zero3-collector"
 
 #: Options that are the controller's business. With them a host would start workers of its own,
 #: or wipe or overwrite the controller's files.
-_NEUTRAL_OPTIONS = {
+_NEUTRAL_OPTIONS: dict[str, object] = {
     "basetemp": None,
     "cacheclear": False,
     "debug": None,

@@ -15,13 +15,14 @@ from pytest_zero3.world.wire import Channel
 INTERVAL = 0.25
 
 _C10D = "torch/distributed/distributed_c10d.py"
+_PROFILING_WRAPPER = "deepspeed/utils/nvtx.py"
 # Work.wait() is not Python, so the innermost frame is its caller's.
-_WAITING = re.compile(r"\.wait\(\)")
+_WAITING = re.compile(r"\.wait\)?\(\)")
 
 
 def _collective(stack: traceback.StackSummary) -> str | None:
     """The name of the collective that this stack waits in, if it does."""
-    innermost = stack[-1]
+    innermost = next(f for f in reversed(stack) if not f.filename.endswith(_PROFILING_WRAPPER))
     if innermost.filename.endswith(_C10D):
         name = next(frame.name for frame in stack if frame.filename.endswith(_C10D))
         # This one ends by itself, with an error that the test may be expecting.

@@ -154,6 +154,8 @@ class Job:
 
         NCCL waits by spinning, outside the call that began the collective, so only counts tell.
         """
+        if self._torchrun.device != "cuda":
+            return False
         finished = [record.farewell["counts"] for record in self._ranks if record.farewell]
         return any(
             count > counts.get(group, count)

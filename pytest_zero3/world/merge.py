@@ -70,7 +70,7 @@ def add_text(report: pytest.TestReport, title: str, text: str) -> None:
 
 
 def blank_report(item: pytest.Item, when: Any) -> pytest.TestReport:
-    keywords = dict.fromkeys(item.keywords, 1)
+    keywords: dict[str, Any] = dict.fromkeys(item.keywords, 1)
     return pytest.TestReport(item.nodeid, item.location, keywords, "passed", None, when)
 
 

@@ -121,16 +121,16 @@ class Pool:
             if (node := self.followers.lost()) is not None:
                 raise Zero3Error(f"node {node} has left; start the session again on every node")
             self._make_room(0)  # there is one endpoint, so one torchrun at a time
-        invocation = self._config.invocation_params
+        invocation, device = self._config.invocation_params, self.device(size)
         setup = mode | {
             "args": [str(argument) for argument in invocation.args],
             "plugins": [plugin for plugin in invocation.plugins or () if isinstance(plugin, str)],
             "cwd": str(invocation.dir),
             "path": self._path,
-            "device": self.device(size),
+            "device": device,
             "pdb_rank": min(self._settings.pdb_rank, size - 1),
         }
-        return Torchrun(size, setup["device"], setup, self.new_folder("zero3"), self.followers)
+        return Torchrun(size, device, setup, self.new_folder("zero3"), self.followers)
 
     def _run(
         self, torchrun: Torchrun, timeout: float, job: Message, script: bool = False
@@ -139,11 +139,10 @@ class Pool:
         # A lost packet between nodes looks like a deadlock for longer.
         stall = STALL * (10 if self.followers else 1)
         watch = Job(torchrun, timeout, console, SCRIPT_OUTPUT if script else TEST_OUTPUT, stall)
-        device = self.device(torchrun.size)
-        with self._gpus(device, torchrun.size) as variables:
+        with self._gpus(torchrun.device, torchrun.size) as variables:
             name = f"zero3/{next(self._numbers)}"
             result = watch.run(job | {"name": name, "env": job["env"] | variables})
-        result.device = device
+        result.device = torchrun.device
         return result
 
     @contextlib.contextmanager

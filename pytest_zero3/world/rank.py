@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import pdb
+import random
 import sys
 import traceback
 import warnings
@@ -30,6 +32,7 @@ FOLDER_VARIABLE = "PYTEST_ZERO3_TMP_PATH"
 
 
 def _join(device: str, name: str) -> None:
+    import deepspeed
     import torch
     import torch.distributed as dist
 
@@ -40,6 +43,11 @@ def _join(device: str, name: str) -> None:
         )
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    elif sys.platform == "linux":
+        # gloo's threads spin on locks. Under this policy one that wakes does not push aside the
+        # thread that holds the lock, which matters where there are few cores.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     dist.init_process_group(
         "nccl" if device == "cuda" else "gloo",
@@ -48,11 +56,12 @@ def _join(device: str, name: str) -> None:
         world_size=int(os.environ["WORLD_SIZE"]),
         timeout=_GROUP_TIMEOUT,
     )
+    deepspeed.init_distributed()  # or DeepSpeed takes this for a world of one
     # Ranks agree on the models they build, and a test does not depend on those before it.
     torch.manual_seed(0)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(0)
-    sys.modules["random"].seed(0)  # type: ignore[attr-defined]
+    random.seed(0)
 
 
 class _RemoteInput(io.TextIOBase):

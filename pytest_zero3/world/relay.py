@@ -90,7 +90,7 @@ class Relay:
         self._controller.send("spawned", pid=pid)
         while (status := self._status(pid)) is None:
             self._obey(pid)
-            watched = [
+            watched: list[int | Channel] = [
                 *self._streams,
                 *(c for c in (self._controller, self._child) if not c.closed),
             ]

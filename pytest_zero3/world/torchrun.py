@@ -70,6 +70,7 @@ class Torchrun:
         self, size: int, device: str, setup: Message, folder: Path, followers: Followers | None
     ) -> None:
         self.size = size
+        self.device = device
         self.broken: str | None = None
         self._setup = setup
         self._followers = followers

@@ -1,0 +1,112 @@
+"""What must hold in every scenario. Each check runs on all ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytest_zero3 import assert_full_shapes, assert_same_weights, snapshot
+from pytest_zero3.suite.scenario import Case, Trained
+
+
+def outputs(model: Any, device: Any) -> Any:
+    """The logits for a fixed input, without dropout."""
+    import torch
+
+    first = next(layer for layer in model.modules() if isinstance(layer, torch.nn.Embedding))
+    ids = torch.tensor([[4, 7, 5, 10, 6]], device=device) % first.num_embeddings
+    decodes = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    # Past accelerate's autocast, which is no part of the weights.
+    forward = vars(model).pop("forward", None) if hasattr(model, "_original_forward") else None
+    with torch.no_grad():
+        result = model.eval()(ids, **{"decoder_input_ids": ids} if decodes else {})
+    if forward:
+        model.forward = forward
+    return getattr(result, "logits", result).float().cpu()
+
+
+def _like(live: Any, model: Any, device: Any) -> Any:
+    """``model``, with each tensor in the precision that the engine gave the live one."""
+    ours, theirs = ({**dict(m.named_parameters()), **dict(m.named_buffers())} for m in (model, live))
+    for name in ours.keys() & theirs.keys():
+        ours[name].data = ours[name].data.to(theirs[name].dtype)
+    return model.to(device)
+
+
+def check_save(case: Case) -> None:
+    """What is saved is the trained model, as an unsharded run would have saved it."""
+    import torch
+
+    world, recipe = case.world, case.recipe
+    trained: Trained = case.run()
+    truth = snapshot(trained.model)
+    saved = trained.save()
+    world.barrier()
+
+    assert_full_shapes(saved)
+    if not recipe.renames:
+        assert_same_weights(saved, truth)
+    assert_same_weights(snapshot(trained.model), truth)  # saving changed nothing
+
+    live = outputs(trained.model, world.device)
+    unsharded = case.new_folder()
+    with case.without_zero():
+        twin = _like(trained.model, recipe.twin(case), world.device)
+        assert not torch.equal(outputs(twin, world.device), live), "training changed no output"
+        twin.load_state_dict(dict(truth), strict=False)
+        if world.rank == 0:
+            recipe.save_like(twin, saved, unsharded)
+        world.barrier()
+        assert_same_weights(saved, unsharded)
+
+        reloaded = _like(trained.model, recipe.load(case, saved), world.device)
+    torch.testing.assert_close(outputs(reloaded, world.device), live)
+
+
+def check_resume(case: Case) -> None:
+    """Saving at step 2, resuming and stepping equals three steps without a stop.
+
+    AdamW's third step depends on its moments, so equal weights mean that those came back too.
+    """
+    folder = case.new_folder()
+    unbroken = snapshot(case.run(folder=folder, resume=False))
+    case.world.barrier()
+    resumed = snapshot(case.run(folder=folder, resume=True))
+    assert_same_weights(resumed, unbroken)
+
+
+def _both_ways(case: Case) -> tuple[Any, Any]:
+    """The snapshots of what the route builds under ZeRO, and without."""
+    import torch
+
+    torch.manual_seed(0)
+    with case.without_zero():
+        plain = snapshot(case.run(zero=False))
+    torch.manual_seed(0)
+    model = case.run(zero=True)
+    partitioned = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+    assert partitioned == (case.world.stage == 3)
+    return snapshot(model), plain
+
+
+def check_load(case: Case) -> None:
+    """Loading or initialising under ZeRO gives exactly what it gives without."""
+    assert_same_weights(*_both_ways(case))
+
+
+def check_random_init(case: Case) -> None:
+    """As ``check_load``, where ZeRO may use random numbers in another order.
+
+    A tensor that is not the same must then be a sample of the same distribution: its mean and
+    its spread lie within six standard errors.
+    """
+    found, plain = _both_ways(case)
+    assert_full_shapes(found, plain)
+    wrong = {}
+    for name, expected in plain.items():
+        ours, theirs = found[name].double(), expected.double()
+        spread = theirs.std(correction=0).item()
+        margin = 6 * spread * (2 / theirs.numel()) ** 0.5
+        drift = [(ours.mean() - theirs.mean()).item(), ours.std(correction=0).item() - spread]
+        if not all(abs(each) <= margin for each in drift):
+            wrong[name] = f"spread {spread + drift[1]:.3f}, not {spread:.3f}"
+    assert not wrong, "initialised from another distribution than without ZeRO"

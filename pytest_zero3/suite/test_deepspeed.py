@@ -1,0 +1,177 @@
+"""DeepSpeed on its own: its savers, its checkpoints and ``zero.Init``."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_zero3 import assert_same_weights, check_weights, snapshot
+from pytest_zero3.suite.invariants import check_load, check_resume, check_save
+from pytest_zero3.suite.recipes import Plain, Pretrained
+from pytest_zero3.suite.scenario import BF16, STAGE_3, Case, Scenario, Trained, needs, scenarios
+
+if TYPE_CHECKING:
+    from pytest_zero3 import ZeroWorld
+
+pytestmark = pytest.mark.deepspeed
+
+MIXED = Plain()
+FLOATS = Plain(buffers="float")
+UNTIED = Plain(buffers="float", tied=False)
+#: Biases and the frozen matrix stay whole; the rest is partitioned.
+MID_THRESHOLD = {"stage3_param_persistence_threshold": 30}
+OFFLOAD_OPTIMIZER = {"offload_optimizer": {"device": "cpu"}}
+OFFLOAD_BOTH = {**OFFLOAD_OPTIMIZER, "offload_param": {"device": "cpu"}}
+SUB_GROUPS = {"sub_group_size": 10}
+
+
+def build(case: Case, zero: bool = False, seed: int = 0) -> Any:
+    import deepspeed
+
+    with deepspeed.zero.Init(config_dict_or_path=case.config, enabled=zero):
+        return case.model(seed)
+
+
+def trained_engine(case: Case, init: bool = False) -> Any:
+    engine = case.world.initialize(build(case, init), **case.scenario.config)
+    case.world.train(engine)
+    return engine
+
+
+def save_16bit(case: Case, init: bool = False) -> Trained:
+    engine, folder = trained_engine(case, init), case.new_folder()
+
+    def save() -> Path:
+        assert engine.save_16bit_model(str(folder))
+        return folder
+
+    return Trained(engine.module, save)
+
+
+def checkpoint(case: Case) -> Trained:
+    engine, folder = trained_engine(case), case.new_folder()
+
+    def save() -> Path:
+        engine.save_checkpoint(str(folder))
+        return folder
+
+    return Trained(engine.module, save)
+
+
+def zero_to_fp32(case: Case, **options: Any) -> Trained:
+    from deepspeed.utils.zero_to_fp32 import convert_zero_checkpoint_to_fp32_state_dict as convert
+
+    raw, folder = checkpoint(case), case.new_folder()
+
+    def save() -> Path:
+        source = raw.save()
+        if case.world.rank == 0:
+            convert(str(source), str(folder), **options)
+        return folder
+
+    return Trained(raw.model, save)
+
+
+SAFETENSORS = {"safe_serialization": True}
+
+
+@scenarios(
+    Scenario("fp32", MIXED, save_16bit),
+    Scenario("bf16", MIXED, save_16bit, BF16),
+    Scenario("mid_threshold", MIXED, save_16bit, MID_THRESHOLD, marks=[STAGE_3]),
+    Scenario("zero_init", MIXED, save_16bit, options={"init": True}, marks=[STAGE_3]),
+    Scenario("offload_optimizer", MIXED, save_16bit, OFFLOAD_OPTIMIZER),
+    Scenario("offload_param", MIXED, save_16bit, OFFLOAD_BOTH, marks=[STAGE_3]),
+    Scenario("recomputed_activations", Plain(recompute=True), save_16bit),
+    Scenario("checkpoint_wrapper", Plain("wrapped"), save_16bit),
+    Scenario("repeated_layer", Plain("repeated"), save_16bit),
+    Scenario("gpt2", Pretrained("gpt2"), save_16bit, BF16, marks=[needs("transformers")]),
+    Scenario("checkpoint", MIXED, checkpoint),
+    Scenario("checkpoint_bf16", MIXED, checkpoint, BF16),
+    Scenario("checkpoint_sub_groups", MIXED, checkpoint, SUB_GROUPS, marks=[STAGE_3]),
+    Scenario("to_fp32", FLOATS, zero_to_fp32),
+    Scenario("to_fp32_from_bf16", FLOATS, zero_to_fp32, BF16 | MID_THRESHOLD),
+    Scenario("to_fp32_integer_buffers", MIXED, zero_to_fp32),
+    Scenario("to_fp32_repeated_layer", Plain("repeated"), zero_to_fp32),
+    Scenario("to_fp32_sharded", UNTIED, zero_to_fp32, options={"max_shard_size": 300}),
+    Scenario("to_fp32_safetensors", UNTIED, zero_to_fp32, options=SAFETENSORS),
+    Scenario("to_fp32_safetensors_tied", FLOATS, zero_to_fp32, options=SAFETENSORS),
+)
+def test_deepspeed_save(case: Case) -> None:
+    check_save(case)
+
+
+def three_steps(case: Case, folder: Path, resume: bool) -> Any:
+    # The Python writer reads these. DeepSpeed's own launcher sets them, and torchrun does not.
+    nodes = {"CROSS_RANK": "GROUP_RANK", "CROSS_SIZE": "GROUP_WORLD_SIZE"}
+    os.environ.update({ours: os.environ[theirs] for ours, theirs in nodes.items()})
+    engine = case.world.initialize(case.model(seed=resume), **case.scenario.config)
+    if resume:
+        engine.load_checkpoint(str(folder))
+    else:
+        case.world.train(engine, 2)
+        engine.save_checkpoint(str(folder))
+    case.world.train(engine, 1)
+    return engine
+
+
+PYTHON_WRITER = {"checkpoint": {"writer": {"type": "python"}}}
+
+
+@scenarios(
+    Scenario("fp32", MIXED, three_steps),
+    Scenario("bf16", MIXED, three_steps, BF16),
+    Scenario("mid_threshold", MIXED, three_steps, MID_THRESHOLD | SUB_GROUPS, marks=[STAGE_3]),
+    Scenario("offload", MIXED, three_steps, OFFLOAD_BOTH),
+    Scenario(
+        "python_writer", MIXED, three_steps, PYTHON_WRITER, marks=[needs("deepspeed>=0.17.1")]
+    ),
+)
+def test_deepspeed_resume(case: Case) -> None:
+    check_resume(case)
+
+
+@STAGE_3
+@scenarios(Scenario("fp32", MIXED, build), Scenario("offload", MIXED, build, OFFLOAD_BOTH))
+def test_zero_init(case: Case) -> None:
+    check_load(case)
+
+
+@STAGE_3
+@pytest.mark.parametrize("all_reduce", [False, True], ids=["all_gather", "all_reduce"])
+def test_forward_sees_true_weights(zero_world: ZeroWorld, all_reduce: bool) -> None:
+    import torch
+
+    model = torch.nn.Linear(7, 5).to(zero_world.device)
+    batch = torch.ones(2, 7, device=zero_world.device)
+    expected = model(batch).detach()
+    engine = zero_world.initialize(model, stage3_use_all_reduce_for_fetch_params=all_reduce)
+    torch.testing.assert_close(engine(batch).detach(), expected)
+
+
+@STAGE_3
+@pytest.mark.zero_without_shim("gather-one-by-one")
+def test_gathering_several_parameters(zero_world: ZeroWorld) -> None:
+    """The tiny bias arrives long before the large weight, so waiting for it alone is too soon."""
+    import deepspeed
+    import torch
+
+    engine = zero_world.initialize(model := torch.nn.Linear(200_003, 5))
+    truth = snapshot(engine)
+    for _ in range(20):
+        with deepspeed.zero.GatheredParameters(list(model.parameters())):
+            gathered = {name: p.detach().clone() for name, p in model.named_parameters()}
+        assert_same_weights(gathered, truth)
+
+
+@pytest.mark.zero(stage=[1, 2])
+def test_a_few_tensors_make_a_small_file(zero_world: ZeroWorld, tmp_path: Path) -> None:
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(127, 129), torch.nn.Linear(129, 3))
+    zero_world.train(zero_world.initialize(model))
+    torch.save(model[1].state_dict(), tmp_path / "head.bin")
+    assert [finding.code for finding in check_weights(tmp_path / "head.bin", model[1])] == []

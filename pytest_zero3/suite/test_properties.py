@@ -1,0 +1,65 @@
+"""The same invariants, on models and configs that Hypothesis draws."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+pytest.importorskip("hypothesis", reason="needs hypothesis: pip install hypothesis")
+
+from hypothesis import Phase, given, settings
+
+from pytest_zero3.strategies import ModuleTree, lora_configs, module_trees, zero_configs
+from pytest_zero3.suite import test_deepspeed as routes
+from pytest_zero3.suite import trainers
+from pytest_zero3.suite.invariants import check_resume, check_save
+from pytest_zero3.suite.recipes import Adapted, Recipe
+from pytest_zero3.suite.scenario import Case, Scenario, needs
+
+if TYPE_CHECKING:
+    from pytest_zero3 import ZeroWorld
+
+DEEP = settings.get_current_profile_name() == "zero3-deep"
+# Shrinking takes hundreds of worlds, so only the deep profile does it.
+QUICK = settings(max_examples=4, derandomize=True, phases=[Phase.explicit, Phase.generate])
+effort = settings() if DEEP else QUICK
+
+
+class Drawn(Recipe):
+    def __init__(self, tree: ModuleTree) -> None:
+        self.tree = tree
+
+    def build(self, case: Case, seed: int = 0) -> Any:
+        return self.tree.build(seed)
+
+
+def case_for(world: ZeroWorld, request: Any, recipe: Recipe, route: Any, config: Any) -> Case:
+    return Case(Scenario("drawn", recipe, route, config), world, request.getfixturevalue)
+
+
+@pytest.mark.deepspeed
+@pytest.mark.parametrize("route", [routes.save_16bit, routes.checkpoint])
+@effort
+@given(tree=module_trees(), config=zero_configs())
+def test_any_module_is_saved(
+    zero_world: ZeroWorld, request: Any, route: Any, tree: ModuleTree, config: dict[str, Any]
+) -> None:
+    check_save(case_for(zero_world, request, Drawn(tree), route, config))
+
+
+@pytest.mark.deepspeed
+@effort
+@given(tree=module_trees(), config=zero_configs())
+def test_any_module_resumes(
+    zero_world: ZeroWorld, request: Any, tree: ModuleTree, config: dict[str, Any]
+) -> None:
+    check_resume(case_for(zero_world, request, Drawn(tree), routes.three_steps, config))
+
+
+@pytest.mark.peft
+@needs("peft>=0.9")
+@effort
+@given(lora=lora_configs())
+def test_any_lora_is_saved(zero_world: ZeroWorld, request: Any, lora: dict[str, Any]) -> None:
+    check_save(case_for(zero_world, request, Adapted(**lora), trainers.save_model, {}))
