@@ -89,7 +89,8 @@ def _shipped_stacks() -> list[Stack]:
 
 def _read(path: Path, source: str, argument: str | None) -> list[Stack]:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"), parse_float=_Number)
+        text = path.read_text(encoding="utf-8-sig")
+        table = tomllib.loads(text, parse_float=_Number)
     except OSError as error:
         raise Zero3Error(
             f"{source}: {error.strerror}; give a matrix file here, and tests after --"
@@ -97,9 +98,12 @@ def _read(path: Path, source: str, argument: str | None) -> list[Stack]:
     except UnicodeDecodeError:
         raise Zero3Error(f"{source} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1 if number else -1]
+        # Escaped, so that a curly quote or a no-break space shows.
         raise Zero3Error(
-            f"{source} is not valid TOML: {error}; "
-            'versions need quotes, as in peft = "0.15.1", and dates look like 2025-03-22'
+            f"{source} is not valid TOML: {error}, in {line[:80]!a}; "
+            'write lines like peft = "0.15.1", with its quotes, and date = 2025-03-22'
         ) from None
 
     version = table.pop("version", FORMAT_VERSION)

@@ -72,8 +72,11 @@ def _gist(output: str) -> str:
     start = re.search(r"^\s*(error:|\u00d7)", output, re.MULTILINE)
     text = re.split(r"\n\s*(?:hint|help):", output[start.end() if start else 0 :])[0]
     causes, *quoted = re.split(r"\[std(?:out|err)\]", text)
-    if quoted and quoted[-1].strip():
-        causes += ": " + quoted[-1].strip().splitlines()[-1]
+    # `uv pip` quotes the backend after its own error, and `uv build` lets it speak before.
+    backend = (quoted[-1] if quoted else output[: start.start() if start else 0]).strip()
+    if backend and "build backend" in causes:
+        causes = causes.partition("The build backend")[0] + backend.splitlines()[-1].strip()
     causes = re.sub(r"\s*(Caused by:|cause:|[\u251c\u2570]\u2500\u25b6)", ":", causes)
+    causes = re.sub(r" `[^`]*/source\b[^`]*`", "", causes)  # a scratch folder, gone by now
     gist = " ".join(causes.replace("\u2502", " ").split()).replace(":: ", ": ").replace(" :", ":")
     return gist if len(gist) <= 600 else f"{gist[:300]} ... {gist[-300:]}"

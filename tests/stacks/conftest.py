@@ -1,0 +1,1 @@
+from tests.stacks.fixtures import index, offline, project, zero3  # noqa: F401
