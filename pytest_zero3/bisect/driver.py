@@ -80,6 +80,8 @@ class Driver:
 
         # A tag is taken to behave as its release did, until the answer rests on that.
         leans_on = {sha for s in finding.suspects for sha in [s.id, *graph[s.id]]}
+        if leans_on - graph.keys():
+            leans_on.add(ends[_OPPOSITE[finding.first]])
         for expected, sha in ends.items():
             verdict = self._verdict(repository.commit(sha)) if sha in leans_on else expected
             if verdict != expected:

@@ -34,7 +34,7 @@ def render(results: Sequence[StackResult]) -> str:
     if shown:
         parts.append(_table(grid, shown))
     if folded:
-        title = f"{len(folded)} {'more ' * bool(shown)}scenarios passed wherever they ran"
+        title = f"{len(folded)} {'more ' * bool(shown)}scenarios passed or were skipped"
         parts.append(_details(title, _table(grid, folded)))
 
     libraries = grid.libraries()

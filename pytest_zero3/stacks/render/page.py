@@ -26,7 +26,7 @@ def render(results: Sequence[StackResult]) -> str:
     )
     quiet = sum(not row.notable for row in grid.rows)
     fold = (
-        f'<label><input type="checkbox" id="fold"> Hide the {quiet} that passed wherever they ran'
+        f'<label><input type="checkbox" id="fold"> Hide the {quiet} that passed or were skipped'
         "</label>"
     )
     sections = [

@@ -51,9 +51,7 @@ def render(results: Sequence[StackResult]) -> str:
         ]
         y += _ROW
 
-    notes = [f"{len(folded)} {'more ' * bool(rows)}scenarios passed wherever they ran"] * bool(
-        folded
-    )
+    notes = [f"{len(folded)} {'more ' * bool(rows)}scenarios passed or were skipped"] * bool(folded)
     note = ". ".join(filter(None, [*notes, grid.setting()]))
     shapes.append(_label(_MARGIN, y + 18, note, _SOFT))
     x, y = _MARGIN, y + 30

@@ -24,10 +24,10 @@ def render(results: Sequence[StackResult], width: int = 100, color: bool = False
             table = _Table(grid, shown, numbers, color, words=False)
             labels = [f"{n}. {label}" for n, label in zip(numbers, labels, strict=True)]
         lines += table.lines()
-        key = [f"{table.mark(kind)} = {kind.meaning}" for kind in grid.kinds()]
-        lines += ["", ", ".join(key)]
+        key = [f"{table.mark(k)} = {k.meaning}" for k in grid.kinds() if not table.is_plain(k)]
+        lines += ["", ", ".join(key)] if key else []
     if folded:
-        lines.append(f"{len(folded)} {'more ' * bool(shown)}scenarios passed wherever they ran.")
+        lines.append(f"{len(folded)} {'more ' * bool(shown)}scenarios passed or were skipped.")
 
     for label, result in zip(labels, results, strict=True):
         versions = [f"{n} {result.imported[n]}" for n in grid.libraries() if n in result.imported]
@@ -60,6 +60,9 @@ class _Table:
         self._inner = len(self._gap.join([" " * self._cell] * len(self._worlds)))
         self._widths = [max(self._inner, len(head)) for head in heads]
         self.width = self._first + sum(width + 2 for width in self._widths)
+
+    def is_plain(self, kind: Kind) -> bool:
+        return self._words and kind.word == kind.meaning
 
     def mark(self, kind: Kind | None, width: int = 0) -> str:
         if kind is None:
