@@ -1,4 +1,4 @@
-"""Every patch that makes a library run on a CPU. None changes what is saved, or runs on a GPU."""
+"""Every patch that makes a library run on a CPU, or on a newer torch. None changes the weights."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ class Shim(NamedTuple):
 
 
 SHIMS: dict[str, Shim] = {}
+#: These let an old library run on a new torch, so a GPU needs them too.
+ANY_DEVICE = {"no-empty-parameter-group"}
 _applied: dict[str, str] = {}
 _switched_off: set[str] = set()
 
@@ -92,6 +94,18 @@ def _trainer_use_cpu(module: Any) -> None:
     wrap_function_wrapper(module, "TrainingArguments.__post_init__", on_cpu)
 
 
+@_shim("no-empty-parameter-group", "transformers<5.3", "transformers.trainer")
+def _no_empty_parameter_group(module: Any) -> None:
+    """DeepSpeed drops an empty group after the scheduler has counted it, which new torch rejects."""
+
+    def without(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
+        made = wrapped(*args, **kwargs)
+        self.optimizer.param_groups[:] = [g for g in self.optimizer.param_groups if g["params"]]
+        return made
+
+    wrap_function_wrapper(module, "Trainer.create_optimizer", without)
+
+
 @_shim("lightning-strategy", None, *LIGHTNING_STRATEGIES)
 def _lightning_strategy(module: Any) -> None:
     """Lightning's DeepSpeed strategy refuses a CPU, and needs a device with an index."""
@@ -111,8 +125,9 @@ def _apply(shim: Shim, module: Any) -> None:
 
 def install(device: str) -> None:
     """Have each shim applied when its library is imported."""
-    for shim in SHIMS.values() if device == "cpu" else ():
-        if shim.versions is None or libraries.satisfied(shim.versions):
+    for shim in SHIMS.values():
+        wanted = device == "cpu" or shim.name in ANY_DEVICE
+        if wanted and (shim.versions is None or libraries.satisfied(shim.versions)):
             for name in shim.modules:
                 register_post_import_hook(functools.partial(_apply, shim), name)
 
