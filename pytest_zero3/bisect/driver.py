@@ -37,7 +37,7 @@ class Driver:
         verdicts.update(self._narrow(search, first, lambda version: version))
         self._result.release = self._finding(first, [Suspect(str(v)) for v in search.suspects])
         if self._repository:
-            self._between_tags(self._repository, verdicts, first, releases[-1])
+            self._between_tags(self._repository, verdicts, first)
 
     def _narrow(
         self, search: Search[Node], first: str, candidate: Callable[[Node], Candidate]
@@ -61,7 +61,7 @@ class Driver:
         return Finding(first, suspects[0] if self._result.conclusive else None, suspects)
 
     def _between_tags(
-        self, repository: Repository, verdicts: dict[Version, str], first: str, newest: Version
+        self, repository: Repository, verdicts: dict[Version, str], first: str
     ) -> None:
         """Search between the closest probed releases that have tags, as the ends do."""
         package = self._result.package
@@ -90,17 +90,11 @@ class Driver:
                     f"source, is {verdict}. So no commit can be named."
                 )
                 return
-        if finding.found and (
-            twin := repository.twin(repository.commit(finding.found.id), tags[newest])
-        ):
-            self._result.notes.append(
-                f"This commit is on a branch that {newest} does not contain. "
-                f"There the same change is {twin.short}, going by its subject."
-            )
 
     def _give_up(self, note: str) -> None:
         self._result.notes.append(note)
-        self._result.commit, self._result.conclusive = None, False
+        self._result.commit = self._result.same_change = None
+        self._result.conclusive = False
 
     def _commits(self, ends: dict[str, str], first: str) -> dict[str, list[str]]:
         """`first` is the verdict of the end that seems newer; the history has the last word."""
@@ -135,6 +129,9 @@ class Driver:
         self._result.commit = self._finding(
             first, _describe(repository, search.suspects, ends[first])
         )
+        if (found := self._result.commit.found) and (tip := repository.main_line()):
+            twin = repository.twin(repository.commit(found.id), tip)
+            self._result.same_change = _describe(repository, [twin.sha], tip)[0] if twin else None
         return graph
 
 

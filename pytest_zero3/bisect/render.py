@@ -29,11 +29,9 @@ def to_text(result: Result) -> str:
             lines += [f"  {line}" for line in _listed(finding)]
             continue
         lines.append(f"first {finding.first} {kind}: {_name(found)}")
-        if kind == "commit":
-            lines.append(f"  subject:      {found.subject}")
-            lines.append(f"  author date:  {found.author_date}")
-        if found.pull_request:
-            lines.append(f"  pull request: #{found.pull_request} {found.pull_request_url or ''}")
+        lines += _facts(found)
+    if twin := result.same_change:
+        lines += [f"same edits on the main line (not probed): {_name(twin)}", *_facts(twin)]
     return "".join(plain(line).rstrip() + "\n" for line in lines)
 
 
@@ -44,12 +42,9 @@ def to_markdown(result: Result) -> str:
             listed = "\n".join(f"- {markdown_text(line)}" for line in _listed(finding))
             parts += [f"**{_range(kind, finding).capitalize()}:**", listed]
             continue
-        line = f"**First {finding.first} {kind}: {_link(_name(found), found.url)}**"
-        if kind == "commit":
-            line += f" {markdown_text(found.subject or '')}, written {str(found.author_date)[:10]}"
-        if found.pull_request:
-            line += f", pull request {_link(f'#{found.pull_request}', found.pull_request_url)}"
-        parts.append(line)
+        parts.append(_paragraph(f"First {finding.first} {kind}", found))
+    if result.same_change:
+        parts.append(_paragraph("Same edits on the main line (not probed)", result.same_change))
     parts += map(markdown_text, result.notes)
     parts.append(markdown_text(f"These pass at {result.good}, and fail like this at {result.bad}:"))
     failures = [f"{name}\n  {failure}" for name, failure in result.fault.items()]
@@ -69,6 +64,24 @@ def to_markdown(result: Result) -> str:
     table = markdown_table(["Probe", "Verdict", "Why", "Other packages that it forced"], rows)
     parts.append(f"<details><summary>{_count(result)}</summary>\n\n{table}\n\n</details>")
     return "\n\n".join(parts) + "\n"
+
+
+def _facts(found: Suspect) -> list[str]:
+    if found.subject is None:
+        return []
+    lines = [f"  subject:      {found.subject}", f"  author date:  {found.author_date}"]
+    if found.pull_request:
+        lines.append(f"  pull request: #{found.pull_request} {found.pull_request_url or ''}")
+    return lines
+
+
+def _paragraph(title: str, found: Suspect) -> str:
+    line = f"**{title}: {_link(_name(found), found.url)}**"
+    if found.subject is not None:
+        line += f" {markdown_text(found.subject)}, written {str(found.author_date)[:10]}"
+    if found.pull_request:
+        line += f", pull request {_link(f'#{found.pull_request}', found.pull_request_url)}"
+    return line
 
 
 def _findings(result: Result) -> list[tuple[str, Finding]]:

@@ -18,6 +18,8 @@ from pytest_zero3.stacks.text import plain
 
 _MERGED = re.compile(r"^Merge pull request #(\d+)")
 _SQUASHED = re.compile(r"\(#(\d+)\)\s*$")
+#: How long after a patch branch the main line may get the same change.
+_PORTING_TIME = datetime.timedelta(days=30)
 
 
 @dataclass(frozen=True)
@@ -111,13 +113,35 @@ class Repository:
                 return int(match[1])
         return None
 
+    def main_line(self) -> str | None:
+        """The tip of the default branch, whatever is checked out."""
+        return next(
+            filter(None, map(self.resolve, ("origin/HEAD", "main", "master", "HEAD"))), None
+        )
+
     def twin(self, commit: Commit, tip: str) -> Commit | None:
-        """The same change in the history of `tip`, where `commit` was picked onto a branch."""
+        """For a commit on a patch branch, the one in the history of `tip` that it was taken from.
+
+        Its subject and hash tell nothing, and it may have been squashed with a version bump. So a
+        twin is a commit all of whose files are edited in just the same way by `commit`.
+        """
         if self.is_ancestor(commit.sha, tip):
             return None
-        twins = [c for c in self._log(f"{commit.sha}..{tip}") if c.subject == commit.subject]
-        numbered = _SQUASHED.search(commit.subject)
-        return next((c for c in twins if numbered or c.author_date == commit.author_date), None)
+        edits = self._edits("-1", commit.sha)[commit.sha]
+        until = (commit.commit_date + _PORTING_TIME).isoformat()
+        others = self._edits("--no-merges", f"--until={until}", f"{commit.sha}..{tip}")
+        twins = [sha for sha, theirs in others.items() if theirs and theirs <= edits]
+        return self.commit(max(twins, key=lambda sha: len(others[sha]))) if twins else None
+
+    def _edits(self, *args: str) -> dict[str, set[str]]:
+        """For each commit, each file's name and changed lines, without their line numbers."""
+        plainly = ("--no-show-signature", "--no-color", "--no-ext-diff", "--no-textconv")
+        text = self._git("log", *plainly, "--patch", "--unified=0", "--format=%x00%H", *args, "--")
+        edits = {}
+        for entry in ("\n" + text).split("\n\0")[1:]:
+            sha, *files = entry.split("\ndiff --git ")
+            edits[sha.strip()] = {re.sub(r"\n(@@|index) .*", "", file).strip() for file in files}
+        return edits
 
     def web_address(self) -> str | None:
         """Its page on GitHub. In a fork, pull requests are those of ``upstream``."""

@@ -60,6 +60,8 @@ class Result:
     probes: list[Probe] = field(default_factory=list)
     release: Finding | None = None
     commit: Finding | None = None
+    #: For a commit found on a patch branch: the commit on the main line with the same edits.
+    same_change: Suspect | None = None
     notes: list[str] = field(default_factory=list)
     #: Whether the finest search that was asked for named one release or commit.
     conclusive: bool = False

@@ -47,7 +47,8 @@ def patched(history):
     shas["fix"] = history.commit("Fix it (#4)", "good")
     history.commit("Release", tag="1.2")
     history.branch("patches", "z3_lib-1.1.0")
-    shas["picked"] = history.commit("Fix it (#4)", "good")
+    (history.folder / "VERSION").write_text("1.1.1")
+    shas["picked"] = history.commit("Prepare a patch release (#5)", "good")
     history.commit("Release", tag="v1.1.1")
     return shas
 
@@ -68,7 +69,8 @@ def test_a_fix_released_from_a_patch_branch(history, patched):
     result = search(history, "1.2", "1.1", {"1.1": "bad", "1.1.1": "good", "1.2": "good"})
     assert (result.release.first, result.release.found.id) == ("good", "1.1.1")
     assert (result.commit.first, result.commit.found.id) == ("good", patched["picked"])
-    assert patched["fix"][:9] in result.notes[0]
+    assert (result.same_change.id, result.same_change.pull_request) == (patched["fix"], 4)
+    assert f"main line (not probed): {patched['fix'][:9]}" in render.to_text(result)
     assert search(history, "main", "z3_lib-1.1.0").commit.found.id == patched["fix"]
 
 
