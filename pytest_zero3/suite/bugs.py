@@ -36,5 +36,7 @@ def of_test(name: str) -> list[KnownBug]:
         strict = any(matches(pattern, name) for pattern in record["scenarios"])
         if strict or any(matches(pattern, name) for pattern in record.get("may_break", [])):
             values = {field: record[field] for field in fields & record.keys()}
-            found.append(KnownBug(id=key, strict=strict, **values))
+            found.append(bug := KnownBug(id=key, strict=strict, **values))
+            if unmeasured := record.get("maybe_affected"):
+                found.append(dataclasses.replace(bug, affected=unmeasured, strict=False))
     return found

@@ -29,6 +29,7 @@ CLASSIFIER = Adapted(base=Pretrained("llama", head="classifier"), task_type="SEQ
 HAS_DORA, HAS_PISSA = [needs("peft>=0.9")], [needs("peft>=0.11")]
 HAS_EXPERTS = [needs("peft>=0.17", "transformers>=5")]
 WHOLE = {"init": False}
+RECOMPUTE = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
 
 
 def add_tokens(model: Any) -> None:
@@ -71,6 +72,7 @@ def merged(case: Case) -> None:
     ),
     Scenario("lora_bias", Adapted(base=Pretrained("qwen2"), bias="all"), save_model),
     Scenario("lora_embedding", Adapted(target_modules=["embed_tokens", "q_proj"]), save_model),
+    Scenario("lora_recomputed", LORA, save_model, options=RECOMPUTE),
     Scenario("all_linear", Adapted(target_modules="all-linear"), save_model),
     Scenario("dora", DORA, save_model, marks=HAS_DORA),
     Scenario("ia3", Adapted("IA3Config"), save_model),

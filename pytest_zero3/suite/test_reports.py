@@ -19,8 +19,8 @@ def test_lora_looks_empty_until_gathered(zero_world: ZeroWorld, tiny_model: Any)
     import torch
     from peft import LoraConfig, get_peft_model
 
-    accelerator = zero_world.accelerator()
     model = get_peft_model(tiny_model("qwen2"), LoraConfig(r=3, task_type="CAUSAL_LM"))
+    accelerator = zero_world.accelerator()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.01)
     engine, _ = accelerator.prepare(model, optimizer)
     zero_world.train(engine)
@@ -91,9 +91,10 @@ def test_sft_adapter_is_in_checkpoint(
 
     model = tiny_model("llama")
     config = zero_world.config(stage3_gather_16bit_weights_on_model_save=gather)
+    options = {"bf16": True, "save_steps": 2, "gradient_checkpointing": False}
     trainer = SFTTrainer(
         model,
-        args=zero_world.training_args(SFTConfig, config, bf16=True, save_steps=2),
+        args=zero_world.training_args(SFTConfig, config, **options),
         train_dataset=Dataset.from_dict({"text": [f"line {i} of text" for i in range(16)]}),
         processing_class=tiny_tokenizer,
         peft_config=LoraConfig(r=3, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"),

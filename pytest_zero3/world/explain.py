@@ -18,8 +18,8 @@ ONE_SIDED_ADVICE = (
     "collectives: call them on every rank, and guard only the writing of the file."
 )
 
-_PACKAGE = Path(__file__).parents[1]
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, f"{_PACKAGE}{os.sep}", "<")
+_PACKAGE = Path(__file__).resolve().parents[1]
+_LIBRARY_FOLDERS = (os.path.realpath(sysconfig.get_path("stdlib")) + os.sep, f"{_PACKAGE}{os.sep}", "<")
 _HARNESS = ("/_pytest/", "/pluggy/", "/runpy.py", "<frozen runpy>", f"{_PACKAGE}/world/")
 _LIBRARY_FRAMES = 6
 
@@ -37,6 +37,7 @@ def _is_users(filename: str) -> bool:
 
 def _frames(stack: list[Any]) -> list[str]:
     """The user's frames, and of the libraries' frames below them the outermost and innermost."""
+    stack = [[os.path.realpath(f[0]) if os.path.isabs(f[0]) else f[0], *f[1:]] for f in stack]
     stack = [frame for frame in stack if not any(part in frame[0] for part in _HARNESS)]
     users = [index for index, frame in enumerate(stack) if _is_users(frame[0])]
     below = range(users[-1] + 1 if users else 0, len(stack))

@@ -1,0 +1,73 @@
+"""One ZeRO-3 step, and the ways to run it many times without the plugin.
+
+    torchrun ... step.py reuse N    in one process group
+    torchrun ... step.py fork N     in a fork with a new group each
+    python step.py pool N           in a new pair of processes each
+"""
+
+import gc
+import multiprocessing
+import os
+import sys
+import tempfile
+
+
+def step():
+    import deepspeed
+    import torch
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    model = torch.nn.Sequential(torch.nn.Linear(7, 5), torch.nn.Linear(5, 3))
+    zero = {"stage": 3, "reduce_bucket_size": 10_000, "stage3_param_persistence_threshold": 0}
+    engine = deepspeed.initialize(
+        model=model,
+        optimizer=torch.optim.AdamW(model.parameters()),
+        config={"train_micro_batch_size_per_gpu": 2, "zero_optimization": zero},
+    )[0]
+    engine.backward(engine(torch.ones(2, 7)).sum())
+    engine.step()
+    torch.distributed.barrier()
+
+
+def reuse(count):
+    import torch
+
+    for _ in range(count):
+        step()
+    torch.distributed.destroy_process_group()
+
+
+def fork(count):
+    # With what the first step would import and without the collector's walks: the best case.
+    import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401
+    import torch.distributed as dist
+
+    gc.freeze()
+    for index in range(count):
+        if not os.fork():
+            store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+            store = dist.PrefixStore(str(index), store)
+            dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=2)
+            step()
+            os._exit(0)
+        if os.wait()[1]:
+            sys.exit("a step failed")
+
+
+def pool_rank(rank, file):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", OMP_NUM_THREADS="1")
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
+    step()
+
+
+def pool(count):
+    for _ in range(count):
+        with tempfile.TemporaryDirectory() as folder:
+            with multiprocessing.get_context("spawn").Pool(2) as ranks:
+                ranks.starmap(pool_rank, [(rank, f"{folder}/store") for rank in range(2)], 1)
+
+
+if __name__ == "__main__":
+    {"reuse": reuse, "fork": fork, "pool": pool}[sys.argv[1]](int(sys.argv[2]))

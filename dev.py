@@ -1,0 +1,70 @@
+#!/usr/bin/env python3
+"""Set up .venv, then run one task in it. Further arguments go to pytest.
+
+    python3 dev.py suite    the regression suite at stage 3
+    python3 dev.py test     lint, types, the project's tests and the suite at stages 2 and 3
+    python3 dev.py lint     lint and types alone
+
+With --here, nothing is set up and the running Python is used.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+INPUTS = ("requirements-dev.txt", "constraints.txt", "pyproject.toml")
+
+
+def run(*command: object) -> None:
+    print("+", *command, flush=True)
+    if status := subprocess.call([str(part) for part in command], cwd=ROOT):
+        sys.exit(status)
+
+
+def set_up() -> Path:
+    python, stamp = VENV / "bin" / "python", VENV / "installed"
+    content = b"".join((ROOT / name).read_bytes() for name in INPUTS)
+    digest = hashlib.sha256(content + os.fsencode(ROOT)).hexdigest()
+    if not (python.exists() and stamp.exists() and stamp.read_text() == digest):
+        print(f"Installing into {VENV}, which takes a few minutes the first time.", flush=True)
+        venv.create(VENV, with_pip=True, symlinks=True)
+        run(python, "-m", "pip", "install", "--quiet", "-r", "requirements-dev.txt", "-e", ".")
+        stamp.write_text(digest)
+    return python
+
+
+def lint(python: Path) -> None:
+    run(python, "-m", "ruff", "check")
+    run(python, "-m", "ruff", "format", "--check")
+    run(python, "-m", "mypy")
+    run(python.with_name("lint-imports"))
+
+
+def main(arguments: list[str]) -> None:
+    if not arguments or arguments[0] not in ("suite", "test", "lint"):
+        sys.exit(__doc__)
+    if sys.version_info < (3, 10):  # noqa: UP036
+        sys.exit("pytest-zero3 needs Python 3.10 or later; run dev.py with one")
+    task, *rest = (argument for argument in arguments if argument != "--here")
+    python = Path(sys.executable) if "--here" in arguments else set_up()
+    os.environ["PATH"] = f"{python.parent}{os.pathsep}{os.environ.get('PATH', '')}"
+    if task == "suite":
+        run(python, "-m", "pytest", "--zero-stage=3", *rest)
+    elif task == "lint":
+        lint(python)
+    elif rest:
+        run(python, "-m", "pytest", *rest)
+    else:
+        lint(python)
+        run(python, "-m", "pytest", "tests", "pytest_zero3/suite", "--durations=15")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
