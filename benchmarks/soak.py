@@ -1,6 +1,6 @@
 """Many world tests under ``-n 2``, one in ten with a fault. Exits 1 on a wrong outcome or a leak.
 
-    python benchmarks/soak.py [COUNT]
+python benchmarks/soak.py [COUNT]
 """
 
 import json

@@ -1,8 +1,8 @@
 """One ZeRO-3 step, and the ways to run it many times without the plugin.
 
-    torchrun ... step.py reuse N    in one process group
-    torchrun ... step.py fork N     in a fork with a new group each
-    python step.py pool N           in a new pair of processes each
+torchrun ... step.py reuse N    in one process group
+torchrun ... step.py fork N     in a fork with a new group each
+python step.py pool N           in a new pair of processes each
 """
 
 import gc
@@ -64,9 +64,11 @@ def pool_rank(rank, file):
 
 def pool(count):
     for _ in range(count):
-        with tempfile.TemporaryDirectory() as folder:
-            with multiprocessing.get_context("spawn").Pool(2) as ranks:
-                ranks.starmap(pool_rank, [(rank, f"{folder}/store") for rank in range(2)], 1)
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            multiprocessing.get_context("spawn").Pool(2) as ranks,
+        ):
+            ranks.starmap(pool_rank, [(rank, f"{folder}/store") for rank in range(2)], 1)
 
 
 if __name__ == "__main__":

@@ -113,7 +113,8 @@ def add_options(parser: pytest.Parser) -> None:
         action = "append" if metavar == "LIST" else "store"
         group.addoption(_flag(name), action=action, metavar=metavar, help=text)
         # "args" lets a TOML file give a list as well as a string.
-        parser.addini(f"zero_{name}", text, type="args" if metavar == "LIST" else "string")
+        kind: Any = "args" if metavar == "LIST" else "string"
+        parser.addini(f"zero_{name}", text, type=kind)
     group.addoption("--zero-bisect-exit", action="store_true", help=_BISECT_HELP)
     parser.addini("zero_bisect_exit", _BISECT_HELP, type="bool", default=False)
 

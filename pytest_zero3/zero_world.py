@@ -78,7 +78,7 @@ class ZeroWorld:
     def accelerator(self, config: Config | None = None, **kwargs: Any) -> Any:
         """An ``accelerate.Accelerator``. It also takes ``DeepSpeedPlugin``'s arguments."""
         __tracebackhide__ = True
-        libraries.require("zero_world.accelerator", "accelerate")
+        libraries.require("zero_world.accelerator", "accelerate>=1.0.1")
         return accelerate.accelerator(adopt_config(self.stage, config), kwargs)
 
     def training_args(self, cls: Any = None, config: Config | None = None, **kwargs: Any) -> Any:

@@ -57,16 +57,28 @@ def _no_shared_memory_op(deepspeed: Any) -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
-@_shim("gather-one-by-one", "deepspeed<0.19.8", "deepspeed.runtime.zero.partition_parameters")
-def _gather_one_by_one(module: Any) -> None:
+@_shim("wait-for-gathers", "deepspeed<0.19.8", "deepspeed.runtime.zero.partition_parameters")
+def _wait_for_gathers(module: Any) -> None:
     """A gather of several parameters waits only for the last, which is enough on NCCL alone."""
 
-    def gather(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
-        if "gather-one-by-one" in _switched_off:
-            wrapped(*args, **kwargs)
-            return
-        for parameter in args[0]:
-            wrapped([parameter], *args[1:], **kwargs)
+    def waiting(collective: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if handle := collective(*args, **kwargs):
+                handle.wait()
+            return handle
+
+        return call
+
+    def gather(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        names = (
+            () if "wait-for-gathers" in _switched_off else ("all_gather", "all_gather_into_tensor")
+        )
+        originals = {name: getattr(module.dist, name) for name in names}
+        vars(module.dist).update({name: waiting(each) for name, each in originals.items()})
+        try:
+            return wrapped(*args, **kwargs)
+        finally:
+            vars(module.dist).update(originals)
 
     wrap_function_wrapper(module, "Init._allgather_params_coalesced", gather)
 
@@ -96,7 +108,7 @@ def _trainer_use_cpu(module: Any) -> None:
 
 @_shim("no-empty-parameter-group", "transformers<5.3", "transformers.trainer")
 def _no_empty_parameter_group(module: Any) -> None:
-    """DeepSpeed drops an empty group after the scheduler has counted it, which new torch rejects."""
+    """DeepSpeed drops an empty group that the scheduler has counted, which new torch rejects."""
 
     def without(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
         made = wrapped(*args, **kwargs)
@@ -135,8 +147,8 @@ def install(device: str) -> None:
 def switch_off(names: Iterable[str]) -> None:
     """For the test of the very bug that a shim avoids. The others only let a library start."""
     for name in names:
-        if name != "gather-one-by-one":
-            raise Zero3Error(f"zero_without_shim: {name!r} cannot be; 'gather-one-by-one' can")
+        if name != "wait-for-gathers":
+            raise Zero3Error(f"zero_without_shim: {name!r} cannot be; 'wait-for-gathers' can")
         _switched_off.add(name)
 
 

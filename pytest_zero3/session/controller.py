@@ -110,7 +110,7 @@ class Controller:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if call.excinfo and (selection.shape_of(item) or self._settings.report):
+        if call.excinfo:
             report.zero3_error = describe_error(call.excinfo.value)  # type: ignore[attr-defined]
         self._annotate(item, report)
         return report

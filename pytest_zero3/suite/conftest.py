@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 #: What the scenarios of each library need besides deepspeed.
 LIBRARIES = {
     "deepspeed": [],
-    "accelerate": ["accelerate"],
+    "accelerate": ["accelerate>=1.0.1"],
     "transformers": ["transformers", "accelerate"],
     "peft": ["peft", "transformers", "accelerate"],
     "trl": ["trl", "peft", "datasets"],

@@ -26,7 +26,9 @@ def outputs(model: Any, device: Any) -> Any:
 
 def _like(live: Any, model: Any, device: Any) -> Any:
     """``model``, with each tensor in the precision that the engine gave the live one."""
-    ours, theirs = ({**dict(m.named_parameters()), **dict(m.named_buffers())} for m in (model, live))
+    ours, theirs = (
+        {**dict(m.named_parameters()), **dict(m.named_buffers())} for m in (model, live)
+    )
     for name in ours.keys() & theirs.keys():
         ours[name].data = ours[name].data.to(theirs[name].dtype)
     return model.to(device)

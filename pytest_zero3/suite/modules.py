@@ -89,4 +89,4 @@ def lit(lazy: bool = False, **options: Any) -> nn.Module:
     model = Lit()
     if not lazy:
         model.configure_model()
-    return model  # type: ignore[no-any-return]
+    return model

@@ -153,7 +153,7 @@ def test_forward_sees_true_weights(zero_world: ZeroWorld, all_reduce: bool) -> N
 
 
 @STAGE_3
-@pytest.mark.zero_without_shim("gather-one-by-one")
+@pytest.mark.zero_without_shim("wait-for-gathers")
 def test_gathering_several_parameters(zero_world: ZeroWorld) -> None:
     """The tiny bias arrives long before the large weight, so waiting for it alone is too soon."""
     import deepspeed

@@ -29,7 +29,10 @@ CLASSIFIER = Adapted(base=Pretrained("llama", head="classifier"), task_type="SEQ
 HAS_DORA, HAS_PISSA = [needs("peft>=0.9")], [needs("peft>=0.11")]
 HAS_EXPERTS = [needs("peft>=0.17", "transformers>=5")]
 WHOLE = {"init": False}
-RECOMPUTE = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
+RECOMPUTE = {
+    "gradient_checkpointing": True,
+    "gradient_checkpointing_kwargs": {"use_reentrant": False},
+}
 
 
 def add_tokens(model: Any) -> None:

@@ -63,6 +63,8 @@ def _small_values(default: Any, odd: bool) -> dict[str, Any]:
             values[name] = 0.0
     if getattr(default, "is_encoder_decoder", False):
         values["decoder_start_token_id"] = PAD
+    if "num_local_experts" in values and "intermediate_size" in values:
+        values["intermediate_size"] = 8  # the experts' grouped matmul needs rows of 16 bytes
     if odd and default.model_type in _ODD_WITH_HEAD_SIZE:
         values["head_dim"] = _HEAD_SIZE
     return values

@@ -19,7 +19,11 @@ ONE_SIDED_ADVICE = (
 )
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_LIBRARY_FOLDERS = (os.path.realpath(sysconfig.get_path("stdlib")) + os.sep, f"{_PACKAGE}{os.sep}", "<")
+_LIBRARY_FOLDERS = (
+    os.path.realpath(sysconfig.get_path("stdlib")) + os.sep,
+    f"{_PACKAGE}{os.sep}",
+    "<",
+)
 _HARNESS = ("/_pytest/", "/pluggy/", "/runpy.py", "<frozen runpy>", f"{_PACKAGE}/world/")
 _LIBRARY_FRAMES = 6
 

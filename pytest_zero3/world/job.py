@@ -76,7 +76,7 @@ class Job:
                     self._began = now
             case "beat":
                 _note_beat(record, message, now)
-            case "report" if message["report"]["$report_type"] != "TestReport":
+            case "report" if message["report"].get("$report_type") != "TestReport":
                 record.subtests.append(message["report"])
             case "report":
                 record.reports[message["report"]["when"]] = message["report"]

@@ -1,0 +1,23 @@
+from pytest_zero3.frameworks.config import adopt_config, build_config
+
+
+def test_overrides_merge_and_none_removes():
+    overrides = {
+        "zero_optimization": {"reduce_bucket_size": 5},
+        "stage3_gather_16bit_weights_on_model_save": None,
+        "offload_param": {"device": "cpu"},
+        "bf16": {"enabled": True},
+    }
+    config = build_config(3, overrides)
+    zero = config["zero_optimization"]
+    assert (zero["stage"], zero["reduce_bucket_size"]) == (3, 5)
+    assert zero["stage3_param_persistence_threshold"] == 0
+    assert zero["offload_param"] == {"device": "cpu"}
+    assert "stage3_gather_16bit_weights_on_model_save" not in zero
+    assert config["bf16"] == overrides["bf16"]
+    assert config["bf16"] is not overrides["bf16"]
+
+
+def test_a_users_config_gains_only_the_stage(tmp_path):
+    (path := tmp_path / "ds.json").write_text('{"train_batch_size": 4}\r\n', encoding="utf-8-sig")
+    assert adopt_config(3, path) == {"train_batch_size": 4, "zero_optimization": {"stage": 3}}

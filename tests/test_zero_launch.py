@@ -1,0 +1,102 @@
+import textwrap
+
+import pytest
+
+from pytest_zero3 import WeightsError, assert_full_shapes
+
+pytestmark = pytest.mark.zero(stage=3, world_size=2)
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(text):
+        (path := tmp_path / "my script.py").write_text(textwrap.dedent(text))
+        return path
+
+    return write
+
+
+def test_a_script_runs_as_main_on_every_rank(zero_launch, script, tmp_path):
+    (tmp_path / "beside.py").write_text("WORD = 'found'")
+    text = """
+        import os, sys, beside
+        print(__name__, os.environ["RANK"], sys.argv[1:], beside.WORD, os.environ["EXTRA"])
+        print(os.getcwd(), file=sys.stderr)
+    """
+    result = zero_launch(script(text).name, "--n", 3, "a b; $c", env={"EXTRA": 1}, cwd=tmp_path)
+    assert [(rank.returncode, rank.stdout, rank.stderr) for rank in result] == [
+        (0, f"__main__ {rank} ['--n', '3', 'a b; $c'] found 1\n", f"{tmp_path}\n")
+        for rank in range(2)
+    ]
+
+
+def test_a_failing_rank_fails_the_test(zero_launch, script):
+    path = script("import os, time; 1 / 0 if os.environ['RANK'] == '1' else time.sleep(1000)")
+    with pytest.raises(pytest.fail.Exception) as caught:
+        zero_launch(path)
+    text = str(caught.value)
+    assert text.startswith("my script.py: rank 1 raised ZeroDivisionError: division by zero\n")
+    assert "rank 0: ended by the controller" in text
+    assert 'my script.py", line 1' in text
+
+
+def test_check_false_returns_each_status(zero_launch, script):
+    result = zero_launch(
+        script("import os, sys; sys.exit(3 * int(os.environ['RANK']))"), check=False
+    )
+    assert ([rank.returncode for rank in result.ranks], result.returncode) == ([0, 3], 3)
+
+
+def test_a_hang_shows_where(zero_launch, script):
+    result = zero_launch(script("import time\ntime.sleep(1000)"), check=False, timeout=2)
+    assert result.timed_out
+    assert "ranks 0-1: running" in result.failure
+    assert "my script.py:2" in result.failure
+
+
+def test_a_missing_script_is_named(zero_launch):
+    with pytest.raises(pytest.fail.Exception, match=r"no script at .*nonesuch\.py"):
+        zero_launch("nonesuch.py")
+
+
+NAIVE_SAVER = """
+    import sys, deepspeed, torch
+    model = torch.nn.Linear(7, 5)
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {
+        "stage": 2, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 1000}}
+    optimizer = torch.optim.AdamW(model.parameters())
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    if engine.global_rank == 0:
+        torch.save(model.state_dict(), sys.argv[1])
+    torch.distributed.barrier()
+"""
+
+
+def test_a_script_trains_at_the_stage_of_the_test(zero_launch, script, tmp_path):
+    zero_launch(script(NAIVE_SAVER), tmp_path / "model.bin")
+    with pytest.raises(WeightsError, match="empty-tensors"):
+        assert_full_shapes(tmp_path / "model.bin")
+
+
+def test_a_script_can_keep_its_own_stage(zero_launch, script, tmp_path):
+    zero_launch(script(NAIVE_SAVER), tmp_path / "model.bin", keep_stage=True)
+    assert_full_shapes(tmp_path / "model.bin")
+
+
+def test_a_trainer_script_needs_no_change_for_a_cpu(zero_launch, script, tmp_path):
+    text = """
+        import sys, torch, transformers as tf
+        config = {"train_micro_batch_size_per_gpu": "auto", "bf16": {"enabled": "auto"},
+                  "zero_optimization": {"stage": 2, "reduce_bucket_size": 1000,
+                                        "stage3_gather_16bit_weights_on_model_save": True}}
+        args = tf.TrainingArguments(sys.argv[1], max_steps=1, bf16=True, deepspeed=config)
+        small = tf.GPT2Config(vocab_size=99, n_embd=8, n_layer=1, n_head=2)
+        model = tf.AutoModelForCausalLM.from_config(small)
+        print("partitioned:", model.lm_head.weight.numel() == 0)
+        rows = [dict.fromkeys(["input_ids", "labels"], torch.arange(5))] * 16
+        tf.Trainer(model, args, train_dataset=rows).train()
+    """
+    with pytest.warns(UserWarning, match="may pass for nothing: every parameter stays whole"):
+        result = zero_launch(script(text), tmp_path / "out")
+    assert all("partitioned: True" in rank.stdout for rank in result)
+    assert_full_shapes(tmp_path / "out")

@@ -1,0 +1,89 @@
+"""Selection and leasing, against described GPUs; and the CUDA path, where there are real ones."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from pytest_zero3 import Zero3Error, assert_same_weights
+from pytest_zero3.frameworks import shims
+from pytest_zero3.world.devices import Gpu, choose_device, find_gpus, lease, name_gpus
+
+THREE = name_gpus(["a", "b", "c"], None)
+
+
+def test_visible_devices_name_the_gpus():
+    assert [gpu.name for gpu in THREE] == ["0", "1", "2"]
+    assert name_gpus(["x", "y"], "5, GPU-y,-1") == [Gpu("5", "x"), Gpu("GPU-y", "y")]
+
+
+@pytest.mark.parametrize(
+    ("asked", "ranks", "device"),
+    [("auto", 3, "cuda"), ("auto", 4, "cpu"), ("cpu", 1, "cpu"), ("cuda", 2, "cuda")],
+)
+def test_cuda_needs_a_gpu_per_rank(asked, ranks, device):
+    assert choose_device(asked, ranks, THREE) == device
+
+
+def test_too_few_gpus_are_named():
+    with pytest.raises(Zero3Error, match="each of 4 ranks, and torch sees 3; use a smaller"):
+        choose_device("cuda", 4, THREE)
+
+
+def test_a_lease_waits_for_enough_gpus_and_holds_none_meanwhile(tmp_path):
+    got = []
+
+    def take_two():
+        with lease(THREE, 2, tmp_path) as gpus:
+            got.extend(gpus)
+
+    waiter = threading.Thread(target=take_two)
+    with lease(THREE, 2, tmp_path) as first:
+        waiter.start()
+        waiter.join(0.5)
+        assert not got
+        # Another session may call the same GPUs by other names.
+        with lease(name_gpus(["b", "c"], "1,2"), 1, tmp_path) as spare:
+            assert [gpu.uuid for gpu in first + spare] == ["a", "b", "c"]
+    waiter.join()
+    assert len(got) == 2
+
+
+def test_a_killed_session_gives_its_gpus_back(tmp_path):
+    code = (
+        "import sys, pathlib; from pytest_zero3.world.devices import *\n"
+        "with lease([Gpu('0', 'a')], 1, pathlib.Path(sys.argv[1])): print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path], **pipes) as holder:
+        holder.stdout.readline()
+        with lease(THREE, 1, tmp_path) as gpus:
+            assert gpus == [THREE[1]]
+        holder.kill()
+    with lease(THREE, 1, tmp_path) as gpus:
+        assert gpus == [THREE[0]]
+
+
+@pytest.mark.gpu
+@pytest.mark.zero(world_size=[1, 2])
+@pytest.mark.skipif(not find_gpus(), reason="needs a GPU")
+def test_each_rank_has_a_gpu_of_its_own(zero_world):
+    import torch
+
+    if zero_world.device.type != "cuda":
+        pytest.skip(f"needs {zero_world.size} GPUs")
+    assert torch.distributed.get_backend() == "nccl"
+    assert len(os.environ["CUDA_VISIBLE_DEVICES"].split(",")) == zero_world.size
+    uuids = [None] * zero_world.size
+    own = torch.cuda.get_device_properties(torch.cuda.current_device()).uuid
+    torch.distributed.all_gather_object(uuids, str(own))
+    assert len(set(uuids)) == zero_world.size
+    engine = zero_world.initialize(torch.nn.Linear(7, 5))
+    assert engine.device == zero_world.device
+    zero_world.train(engine)
+    engine.save_16bit_model(str(zero_world.tmp_path))
+    zero_world.barrier()
+    assert_same_weights(zero_world.tmp_path, engine)
+    assert shims.in_force().keys() <= shims.ANY_DEVICE
