@@ -43,10 +43,12 @@ def test_modules_to_save_are_empty_in_one_release_of_peft(run, version, expected
         assert "[0]" in test["failure"]["message"]
 
 
-@pytest.mark.parametrize(("version", "expected"), [("4.57.6", 1), ("5.0.0", 0)])
-def test_the_adapter_file_is_empty_before_transformers_5(run, version, expected):
+@pytest.mark.parametrize(
+    ("stack", "version", "expected"), [("2025-03", "4.49.0", 1), ("2026-02", "5.0.0", 0)]
+)
+def test_the_adapter_file_is_empty_before_transformers_5(run, stack, version, expected):
     name = "test_sft_adapter_is_in_checkpoint"
-    status, tests = run("2026-02", f"transformers=={version}", name)
+    status, tests = run(stack, f"transformers=={version}", name)
     assert status == expected
     assert tests[f"{name}[gather]"]["outcome"] == "passed"
     if expected:
