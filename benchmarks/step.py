@@ -5,7 +5,9 @@ torchrun ... step.py fork N     in a fork with a new group each
 python step.py pool N           in a new pair of processes each
 """
 
+import contextlib
 import gc
+import importlib
 import multiprocessing
 import os
 import sys
@@ -38,20 +40,32 @@ def reuse(count):
 
 
 def fork(count):
-    # With what the first step would import and without the collector's walks: the best case.
-    import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401
+    """At its best: nothing left to import after the first step, and no garbage to walk."""
+    import deepspeed
+    import torch._dynamo
     import torch.distributed as dist
 
-    gc.freeze()
-    for index in range(count):
-        if not os.fork():
-            store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-            store = dist.PrefixStore(str(index), store)
-            dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=2)
-            step()
-            os._exit(0)
-        if os.wait()[1]:
-            sys.exit("a step failed")
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # its first use takes a second
+    rank, before = int(os.environ["RANK"]), set(sys.modules)
+    with tempfile.TemporaryFile("w+") as imported:
+        for index in range(count):
+            gc.freeze()
+            if not os.fork():
+                store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+                store = dist.PrefixStore(str(index), store)
+                torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
+                step()
+                print(
+                    *(name for name in sys.modules if name not in before), file=imported, flush=True
+                )
+                os._exit(0)
+            if os.wait()[1]:
+                sys.exit("a step failed")
+            if index == 0 and count > 1:
+                imported.seek(0)
+                for name in imported.read().split():
+                    with contextlib.suppress(ImportError):
+                        importlib.import_module(name)
 
 
 def pool_rank(rank, file):

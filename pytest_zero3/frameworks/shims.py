@@ -51,10 +51,10 @@ def _shim(name: str, versions: str | None, *modules: str) -> Callable[[Patch], P
     return register
 
 
-@_shim("no-shared-memory-op", None, "deepspeed")
-def _no_shared_memory_op(deepspeed: Any) -> None:
+@_shim("no-shared-memory-op", None, "deepspeed.comm.torch")
+def _no_shared_memory_op(module: Any) -> None:
     """DeepSpeed would compile a shared-memory all-reduce on first use. gloo does the same job."""
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    module.build_shm_op = lambda: None
 
 
 @_shim("wait-for-gathers", "deepspeed<0.19.8", "deepspeed.runtime.zero.partition_parameters")

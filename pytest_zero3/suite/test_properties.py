@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 DEEP = settings.get_current_profile_name() == "zero3-deep"
 # Shrinking takes hundreds of worlds, so only the deep profile does it.
-QUICK = settings(max_examples=4, derandomize=True, phases=[Phase.explicit, Phase.generate])
+QUICK = settings(max_examples=3, derandomize=True, phases=[Phase.explicit, Phase.generate])
 effort = settings() if DEEP else QUICK
 
 

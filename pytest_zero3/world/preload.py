@@ -22,15 +22,17 @@ _AHEAD = {
     ],
     "transformers": ["transformers.modeling_utils", "transformers.models.auto.modeling_auto"],
     "accelerate": ["accelerate"],
-    "peft": ["peft"],
+    "peft": ["peft", "transformers.trainer"],
     "trl": ["trl", "transformers.trainer", "datasets"],
     "lightning": ["lightning"],
     "datasets": ["datasets"],
     "hypothesis": [],
     "pytest_zero3": [],
+    "huggingface_hub": [],
     "safetensors": [],
     "numpy": [],
 }
+_LEARNED = {*_AHEAD, "multiprocessing", "concurrent", "encodings"}
 
 
 def modules_for(libraries: Iterable[str]) -> list[str]:
@@ -39,7 +41,15 @@ def modules_for(libraries: Iterable[str]) -> list[str]:
 
 def worth_learning(before: set[str]) -> list[str]:
     """The libraries' modules that this child has imported since ``before``."""
-    return [n for n in list(sys.modules) if n not in before and n.partition(".")[0] in _AHEAD]
+    return [n for n in list(sys.modules) if n not in before and n.partition(".")[0] in _LEARNED]
+
+
+def _fill_caches() -> None:
+    """Tables that depend on no test, and that each child would otherwise build again."""
+    conversions = sys.modules.get("transformers.conversion_mapping")
+    if look_up := getattr(conversions, "get_checkpoint_conversion_mapping", None):
+        with contextlib.suppress(Exception):
+            look_up("gpt2")
 
 
 def preload(modules: Iterable[str]) -> None:
@@ -52,6 +62,7 @@ def preload(modules: Iterable[str]) -> None:
             if name not in sys.modules:
                 with contextlib.suppress(Exception):
                     import_module(name)
+        _fill_caches()
     # DeepSpeed collects garbage many times per engine. Frozen objects are not walked, which also
     # keeps their pages shared with the host.
     gc.freeze()
