@@ -18,7 +18,8 @@ def step():
     import deepspeed
     import torch
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # As the plugin does, so that no side pays for compiling.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     model = torch.nn.Sequential(torch.nn.Linear(7, 5), torch.nn.Linear(5, 3))
     zero = {"stage": 3, "reduce_bucket_size": 10_000, "stage3_param_persistence_threshold": 0}
     engine = deepspeed.initialize(
@@ -41,11 +42,10 @@ def reuse(count):
 
 def fork(count):
     """At its best: nothing left to import after the first step, and no garbage to walk."""
-    import deepspeed
+    import deepspeed  # noqa: F401
     import torch._dynamo
     import torch.distributed as dist
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # its first use takes a second
     rank, before = int(os.environ["RANK"]), set(sys.modules)
     with tempfile.TemporaryFile("w+") as imported:
         for index in range(count):

@@ -21,6 +21,8 @@ def bug_section(name, bug):
         where.append("stage " + " and ".join(map(str, bug["stages"])))
     if "devices" in bug:
         where.append(f"{' and '.join(bug['devices']).upper()} only")
+    if "max_world_size" in bug:
+        where.append(f"up to world size {bug['max_world_size']}")
     facts = {
         "Affects": "; ".join(where),
         "Seen on": bug["bad"],

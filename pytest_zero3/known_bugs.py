@@ -40,6 +40,7 @@ class KnownBug:
     stages: Sequence[int] = (0, 1, 2, 3)
     devices: Sequence[str] = ("cpu", "cuda")
     min_world_size: int = 1
+    max_world_size: int | None = None
     #: False where the bug may break this test but need not.
     strict: bool = True
 
@@ -47,7 +48,7 @@ class KnownBug:
         return (
             where.stage in self.stages
             and where.device in self.devices
-            and where.size >= self.min_world_size
+            and self.min_world_size <= where.size <= (self.max_world_size or where.size)
             and all(map(libraries.satisfied, self.affected))
         )
 

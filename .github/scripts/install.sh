@@ -5,6 +5,7 @@ set -euo pipefail
 
 checkout=$(cd -- "$(dirname -- "$0")/../.." && pwd)
 "${PYTHON:-python}" -m venv "$1"
-"$1/bin/pip" install --quiet --index-url https://download.pytorch.org/whl/cpu \
-  --extra-index-url https://pypi.org/simple "torch==${TORCH_VERSION:-2.13.0}+cpu"
+"$1/bin/pip" install --quiet uv
+"$1/bin/uv" pip install --quiet --python "$1/bin/python" --torch-backend=cpu \
+  "torch==${TORCH_VERSION:-2.13.0}"
 "$1/bin/pip" install --quiet "$checkout" hypothesis unearth uv

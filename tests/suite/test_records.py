@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from pytest_zero3.suite.bugs import matches, of_test, records
 
 REQUIRED = {"title", "advice", "affected", "failure", "scenarios", "bad"}
-OPTIONAL = {"link", "stages", "devices", "min_world_size", "last_seen", "good"}
+OPTIONAL = {"link", "stages", "devices", "min_world_size", "max_world_size", "last_seen", "good"}
 
 
 @pytest.fixture(scope="module")
