@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from pytest_zero3.errors import Zero3Error
 
 _ZERO_PREFIXES = ("stage3_", "offload_", "reduce_", "allgather_", "zero_hpz_", "zero_quantized_")
 _ZERO_KEYS = ("stage", "sub_group_size", "overlap_comm", "contiguous_gradients")
@@ -49,12 +50,22 @@ def build_config(stage: int, overrides: Mapping[str, Any]) -> dict[str, Any]:
     return config
 
 
+def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A config file, read with DeepSpeed's own parser, which allows comments and spare commas."""
+    import hjson
+
+    try:
+        return dict(hjson.loads(Path(path).read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError, TypeError) as error:
+        raise Zero3Error(f"{path}: {error}; give a DeepSpeed config as UTF-8 JSON") from None
+
+
 def adopt_config(stage: int, given: Mapping[str, Any] | str | Path | None) -> dict[str, Any]:
     """A copy of the user's whole config, or the default one. A stage is filled in if absent."""
     if given is None:
         return build_config(stage, {})
     if isinstance(given, str | os.PathLike):
-        config: dict[str, Any] = json.loads(Path(given).read_bytes())
+        config = read_config(given)
     else:
         config = copy.deepcopy(dict(given))
     config.setdefault("zero_optimization", {}).setdefault("stage", stage)

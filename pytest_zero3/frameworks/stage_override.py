@@ -7,11 +7,13 @@ where each of them takes the config in, and last in DeepSpeed itself.
 from __future__ import annotations
 
 import copy
+import inspect
 from pathlib import Path
 from typing import Any
 
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
+from pytest_zero3.frameworks.config import read_config
 from pytest_zero3.frameworks.shims import LIGHTNING_STRATEGIES
 
 
@@ -30,16 +32,12 @@ def install(stage: int) -> None:
         restage(self.config)
 
     def on_initialize(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        import inspect
-
-        import hjson
-
         call = inspect.signature(wrapped).bind(*args, **kwargs).arguments
         namespace = call.get("args")
         given = call.get("config") or call.get("config_params")
         config = given or getattr(namespace, "deepspeed_config", None)
         if isinstance(config, str | Path) and Path(config).is_file():
-            config = hjson.loads(Path(config).read_text(encoding="utf-8"))
+            config = read_config(config)
         # An engine that does not train, such as a reference model's, keeps the stage it was given.
         trains = any(call.get(name) is not None for name in ("optimizer", "model_parameters"))
         if isinstance(config, dict) and (trains or "optimizer" in config):

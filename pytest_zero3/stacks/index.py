@@ -29,10 +29,12 @@ def releases(name: str) -> list[Release]:
     default = settings.get("UV_DEFAULT_INDEX") or settings.get("UV_INDEX_URL")
     links = tuple(filter(None, settings.get("UV_FIND_LINKS", "").split(",")))
     found: list[Release] = []
-    for index in [*extra, default or "https://pypi.org/simple/"]:
+    for index in [*extra, default or ""]:
         # uv lets an index be named, as NAME=URL, and takes a package from the first that has it.
         label, _, url = index.partition("=")
-        if found := _fetch(name, (url if url and "/" not in label else index,), ()):
+        url = url if url and "/" not in label else index
+        # Given no source, unearth uses the public index.
+        if found := _fetch(name, (url,) if url else (), ()):
             break
     if links:
         found = [*_fetch(name, (), links), *found]

@@ -1,3 +1,6 @@
+import pytest
+
+from pytest_zero3 import Zero3Error
 from pytest_zero3.frameworks.config import adopt_config, build_config
 
 
@@ -19,5 +22,13 @@ def test_overrides_merge_and_none_removes():
 
 
 def test_a_users_config_gains_only_the_stage(tmp_path):
-    (path := tmp_path / "ds.json").write_text('{"train_batch_size": 4}\r\n', encoding="utf-8-sig")
+    (path := tmp_path / "ds.json").write_text(
+        '{\r\n// mine\r\n"train_batch_size": 4,\r\n}', encoding="utf-8-sig"
+    )
     assert adopt_config(3, path) == {"train_batch_size": 4, "zero_optimization": {"stage": 3}}
+
+
+def test_a_config_that_cannot_be_read_is_named(tmp_path):
+    (path := tmp_path / "ds.json").write_text('{"train_batch_size": [4')
+    with pytest.raises(Zero3Error, match=r"ds\.json: .*give a DeepSpeed config"):
+        adopt_config(3, path)
