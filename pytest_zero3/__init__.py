@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pytest_zero3.errors import Zero3Error
     from pytest_zero3.known_bugs import KnownBug
+    from pytest_zero3.repro.result import LaunchResult, RankResult
+    from pytest_zero3.repro.saved import SavedWeights
     from pytest_zero3.weights import (
         Finding,
         Snapshot,
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
         read_weights,
         snapshot,
     )
-    from pytest_zero3.zero_launch import LaunchResult, RankResult, ZeroLaunch
+    from pytest_zero3.zero_launch import ZeroLaunch
     from pytest_zero3.zero_world import ZeroWorld
 
 __version__ = "0.1.0"
@@ -32,6 +34,7 @@ __all__ = [
     "KnownBug",
     "LaunchResult",
     "RankResult",
+    "SavedWeights",
     "Snapshot",
     "WeightsError",
     "Zero3Error",
@@ -48,8 +51,9 @@ __all__ = [
 #: The module of each name that is not from ``weights``.
 _HOMES = {
     "KnownBug": "known_bugs",
-    "LaunchResult": "zero_launch",
-    "RankResult": "zero_launch",
+    "LaunchResult": "repro.result",
+    "RankResult": "repro.result",
+    "SavedWeights": "repro.saved",
     "Zero3Error": "errors",
     "ZeroLaunch": "zero_launch",
     "ZeroWorld": "zero_world",

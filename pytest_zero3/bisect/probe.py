@@ -6,8 +6,8 @@ import hashlib
 import json
 import re
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,18 +38,23 @@ class Tests:
     args: Sequence[str]
     script: Path | None = None
     script_args: Sequence[str] = ()
+    #: Further arguments of `zero_launch`, and the files that they name.
+    options: Mapping[str, Any] = field(default_factory=dict)
+    inputs: Sequence[Path] = ()
 
     def fingerprint(self) -> str:
         """Changes when the tests are edited, so that a log of the old ones is not believed."""
         named = [Path(path.partition("::")[0]) for path in arguments.test_paths(self.args)]
         sources = [
             file
-            for path in ([self.script] if self.script else named or [layout.PACKAGE / "suite"])
+            for path in (
+                [self.script, *self.inputs] if self.script else named or [layout.PACKAGE / "suite"]
+            )
             for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])
             if file.is_file()
         ]
         content = [hashlib.sha256(file.read_bytes()).hexdigest() for file in sources]
-        return digest(__version__, self.args, self.script_args, content)
+        return digest(__version__, self.args, self.script_args, self.options, content)
 
 
 class Prober:
@@ -83,7 +88,7 @@ class Prober:
             environment,
             [*self._tests.args, "--runxfail"],
             shipped="bisect/script_probe.py" if script else None,
-            variables={"ZERO3_SCRIPT": json.dumps(words)},
+            variables={"ZERO3_SCRIPT": json.dumps({"argv": words, "options": self._tests.options})},
             progress=self._console.tests,
             echo=self._echo,
         )

@@ -6,9 +6,18 @@ import json
 import os
 from pathlib import Path
 
+import pytest
+
 from pytest_zero3.zero_launch import ZeroLaunch
 
 
 def test_script(zero_launch: ZeroLaunch, tmp_path: Path) -> None:
-    script, *args = json.loads(os.environ["ZERO3_SCRIPT"])
-    zero_launch(script, *(arg.replace("{tmp}", str(tmp_path)) for arg in args), check=True)
+    order = json.loads(os.environ["ZERO3_SCRIPT"])
+    result = zero_launch(*order["argv"], **order["options"], check=False)
+    assert result._writes
+    # The next probe must not resume from this one's checkpoints.
+    result._writes.set_aside("", tmp_path)
+    if result.failure:
+        pytest.fail(result.failure, pytrace=False)
+    if result.saved:  # The fault may be a crash, in a script that saves nothing.
+        result.assert_sound()

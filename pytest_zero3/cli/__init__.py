@@ -19,6 +19,7 @@ from pytest_zero3.errors import Zero3Error
 COMMANDS = {
     "check": "say whether saved checkpoints are whole, and why not",
     "matrix": "run tests on several stacks of library versions",
+    "run": "run a bug report's script, without GPUs if need be, and check what it saved",
     "bisect": "find the release or commit that broke, or fixed, a test",
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import shlex
 from contextlib import closing
@@ -18,12 +19,15 @@ from pytest_zero3.bisect.log import Log
 from pytest_zero3.bisect.probe import Prober, Tests
 from pytest_zero3.bisect.repository import Repository
 from pytest_zero3.bisect.result import Result
+from pytest_zero3.cli import script_options
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.stacks import arguments, files, matrix, runner
+from pytest_zero3.repro.options import Options
+from pytest_zero3.repro.stack import choose
+from pytest_zero3.stacks import arguments, matrix, runner
 from pytest_zero3.stacks.cache import Cache, digest
 from pytest_zero3.stacks.console import Console, check_outputs, interrupt_on_terminate, write_output
 from pytest_zero3.stacks.environment import Builder
-from pytest_zero3.stacks.spec import INSTALLED, NetworkError, Stack, parse_overrides
+from pytest_zero3.stacks.spec import NetworkError, parse_overrides
 from pytest_zero3.stacks.text import command_line
 
 TAKES_REST = True
@@ -42,15 +46,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bad", required=True, metavar="END", help="likewise; if older, the fix is searched for")
     add("--repo", metavar="PATH_OR_URL", help="its git repository, to narrow to a commit")
     add("--subdirectory", metavar="FOLDER", help="where the project is in the repository")
-    add("--stack", metavar="NAME", help="a stack or its file (default: the versions installed)")
-    add(
-        "--with",
-        dest="overrides",
-        action="append",
-        default=[],
-        metavar="REQUIREMENT",
-        help="replace or add another package",
-    )
     add("--script", type=Path, metavar="FILE", help="probe with this script, in a torchrun world")
     add("--script-args", metavar="WORDS", help="its arguments; {tmp} is an empty folder")
     add("--repeat", type=int, default=1, metavar="N", help="a probe is good after N passes")
@@ -67,18 +62,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", type=Path, metavar="FILE", help="write the result as JSON")
     add("--markdown", type=Path, metavar="FILE", help="write the result to paste into an issue")
     add("-v", "--verbose", action="store_true", help="show pytest's output")
+    script_options.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    package, tests, stack = _package(args), _tests(args), _stack(args)
+    package, tests = _package(args), _tests(args)
     overrides, pattern = parse_overrides(args.overrides), _pattern(args)
-    _check(args, package)
+    _check(args, package, tests)
     console = Console()
     with Cache() as cache, interrupt_on_terminate():
         repository = Repository(args.repo, cache, args.subdirectory) if args.repo else None
         ends = read_ends(package, args.good, args.bad, repository)
-        console.subject = stack.name
+        console.subject = "versions"
         builder = Builder(cache, console.status)
+        stack = choose(args.stack, args.versions, overrides, args.script, builder, console.say)
+        console.subject = stack.name
         prober = Prober(
             package, tests, builder, stack, overrides, repository, console, args.verbose
         )
@@ -147,17 +145,33 @@ def _tests(args: argparse.Namespace) -> Tests:
         raise Zero3Error(f"--script {args.script}: no such file; check the path")
     if args.script and (paths := arguments.test_paths(args.rest)):
         raise Zero3Error(f"{paths[0]} would go to pytest, not to the script; use --script-args")
+    options = script_options.options(args)
+    rest = [*_world_arguments(args, options), *args.rest]
+    launch = {
+        "config": args.config and os.path.abspath(args.config),
+        "tiny": options.tiny,
+        "steps": options.steps,
+        "models": options.models,
+    }
     try:
-        return Tests(args.rest, args.script, shlex.split(args.script_args or ""))
+        words = shlex.split(args.script_args or "")
+        return Tests(rest, args.script, words, launch, options.config.sources)
     except ValueError as error:
         raise Zero3Error(f"--script-args: {error}; quote them as in a shell") from None
 
 
-def _stack(args: argparse.Namespace) -> Stack:
-    stacks = files.choose(None, [args.stack]) if args.stack else [INSTALLED]
-    if len(stacks) > 1:
-        raise Zero3Error(f"--stack {args.stack} has {len(stacks)} stacks; a search needs just one")
-    return stacks[0]
+def _world_arguments(args: argparse.Namespace, options: Options) -> list[str]:
+    """For pytest. Those after ``--`` have the last word."""
+    stages = script_options.stages(args) or [options.config.stage]
+    sizes = script_options.sizes(args, options) if args.zero_world_size or args.config else ()
+    values = {
+        "--zero-stage": ",".join(str(stage) for stage in stages if stage is not None),
+        "--zero-world-size": ",".join(map(str, sizes)),
+        "--zero-device": args.zero_device,
+        "--zero-timeout": script_options.timeout(args),
+    }
+    taken = {arg.partition("=")[0] for arg in args.rest}
+    return [f"{name}={value}" for name, value in values.items() if value and name not in taken]
 
 
 def _pattern(args: argparse.Namespace) -> re.Pattern[str] | None:
@@ -167,27 +181,33 @@ def _pattern(args: argparse.Namespace) -> re.Pattern[str] | None:
         raise Zero3Error(f"--match {args.match!r} is no regular expression: {error}") from None
 
 
-def _check(args: argparse.Namespace, package: str) -> None:
+def _check(args: argparse.Namespace, package: str, tests: Tests) -> None:
     for option, value in [("--repeat", args.repeat), ("--max-unknown", args.max_unknown)]:
         if value < 1:
             raise Zero3Error(f"{option} {value}: give 1 or more")
     if args.subdirectory and not args.repo:
         raise Zero3Error("--subdirectory needs --repo; add it")
-    if args.script_args and not args.script:
-        raise Zero3Error("--script-args needs --script; add it")
+    for name in ("script_args", "config", "tiny", "steps"):
+        if getattr(args, name) and not args.script:
+            raise Zero3Error(f"--{name.replace('_', '-')} needs --script; add it")
     for override in parse_overrides(args.overrides):
         target = override.target
         if not isinstance(target, Path) and canonicalize_name(target.name) == package:
             raise Zero3Error(f"--with {override.text} fixes the package to be varied; drop it")
-    inputs = [args.script, args.stack, *arguments.test_paths(args.rest)]
+    inputs = [
+        args.script,
+        args.stack,
+        args.versions,
+        *tests.inputs,
+        *arguments.test_paths(args.rest),
+    ]
     check_outputs([args.json, args.markdown, args.log], inputs)
 
 
 def _command(args: argparse.Namespace) -> str:
     """The options that decide the answer, without those that only say where it goes."""
     options = [
-        ("--stack", args.stack),
-        *(("--with", text) for text in args.overrides),
+        *script_options.typed(args),
         ("--good", args.good),
         ("--bad", args.bad),
         ("--repo", args.repo),
@@ -198,8 +218,5 @@ def _command(args: argparse.Namespace) -> str:
         ("--repeat", args.repeat > 1 and args.repeat),
         ("--max-unknown", args.max_unknown != _MAX_UNKNOWN and args.max_unknown),
     ]
-    words = ["zero3", "bisect", args.package]
-    for option, value in options:
-        if value:
-            words += [f"{option}={value}"] if str(value).startswith("-") else [option, str(value)]
+    words = ["zero3", "bisect", args.package, *script_options.words(options)]
     return command_line([*words, "--", *args.rest] if args.rest else words)

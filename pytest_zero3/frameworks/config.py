@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pytest_zero3 import pasted
 from pytest_zero3.errors import Zero3Error
 
 _ZERO_PREFIXES = ("stage3_", "offload_", "reduce_", "allgather_", "zero_hpz_", "zero_quantized_")
@@ -51,13 +53,14 @@ def build_config(stage: int, overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A config file, read with DeepSpeed's own parser, which allows comments and spare commas."""
-    import hjson
-
+    """A config file, which may have comments, spare commas, and a fence or label around it."""
     try:
-        return dict(hjson.loads(Path(path).read_text(encoding="utf-8-sig")))
-    except (OSError, ValueError, TypeError) as error:
-        raise Zero3Error(f"{path}: {error}; give a DeepSpeed config as UTF-8 JSON") from None
+        text = re.sub(r"\A(\s*)[\w ]+[=:](?=\s*\{)", r"\1", pasted.unfenced(pasted.read(path)))
+        if not isinstance(config := pasted.loose_json(text), dict):
+            raise ValueError("it is not an object in braces")
+    except ValueError as error:
+        raise Zero3Error(f"{path}: {error}; give a DeepSpeed config as JSON") from None
+    return config
 
 
 def adopt_config(stage: int, given: Mapping[str, Any] | str | Path | None) -> dict[str, Any]:

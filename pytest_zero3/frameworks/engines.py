@@ -45,10 +45,6 @@ def record() -> None:
     register_post_import_hook(watch, "deepspeed.runtime.engine")
 
 
-def described() -> list[EngineFacts]:
-    return list(_built)
-
-
 def mismatch(engine: EngineFacts, stage: int, size: int) -> str | None:
     if (engine.stage, engine.size) != (stage, size):
         return (

@@ -130,18 +130,19 @@ def _lightning_strategy(module: Any) -> None:
     strategy.root_device = property(lambda _: torch.device("cpu", int(os.environ["LOCAL_RANK"])))
 
 
-def _apply(shim: Shim, module: Any) -> None:
+def _apply(shim: Shim, announce: Callable[[Shim], None], module: Any) -> None:
     shim.patch(module)
+    announce(shim)
     _applied[shim.name] = shim.reason
 
 
-def install(device: str) -> None:
+def install(device: str, announce: Callable[[Shim], None] = lambda shim: None) -> None:
     """Have each shim applied when its library is imported."""
     for shim in SHIMS.values():
         wanted = device == "cpu" or shim.name in ANY_DEVICE
         if wanted and (shim.versions is None or libraries.satisfied(shim.versions)):
             for name in shim.modules:
-                register_post_import_hook(functools.partial(_apply, shim), name)
+                register_post_import_hook(functools.partial(_apply, shim, announce), name)
 
 
 def switch_off(names: Iterable[str]) -> None:

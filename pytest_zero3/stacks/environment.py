@@ -47,6 +47,22 @@ class Environment:
     def versions(self) -> dict[str, str]:
         return {name: found.version for name, found in sorted(self.installed.items())}
 
+    def modules(self) -> dict[str, str]:
+        """The package of each module that must come from here, whatever else is on sys.path."""
+        names = (name for name in self.named if name in self.installed and name != "pytest")
+        return {module: name for name in names for module in self.installed[name].modules()}
+
+    def variables(self) -> dict[str, str]:
+        """What a process needs on top of ours, to run in this environment alone."""
+        return {
+            "PATH": f"{self.python.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+            "VIRTUAL_ENV": str(self.root),
+            "PYTHONPATH": "",
+            "PYTHONHOME": "",
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "ZERO3_MODULES": " ".join(self.modules()),
+        }
+
     def describe_forced(self) -> list[str]:
         changes = {name: self.changes[name] for name in self.forced}
         return [

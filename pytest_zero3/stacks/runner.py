@@ -90,13 +90,6 @@ def run_pytest(
 ) -> Run:
     """Run the tests that `args` names, or else the suite, or `shipped` (a path in the package)."""
     start = time.monotonic()
-    installed = environment.installed
-    modules = {
-        module: name
-        for name in environment.named
-        if name in installed and name != "pytest"
-        for module in installed[name].modules()
-    }
     with tempfile.TemporaryDirectory(prefix="zero3-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         report_file, import_log, count = folder / "report", folder / "imports", folder / "count"
@@ -113,12 +106,9 @@ def run_pytest(
         command += ["-p", "pytest_zero3.stacks.progress", "-o", f"cache_dir={folder / 'cache'}"]
         command += [f"--zero-report={report_file}", *args]
         environ = {
-            **{k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONHOME")},
-            "PATH": f"{environment.python.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
-            "VIRTUAL_ENV": str(environment.root),
-            "PYTHONDONTWRITEBYTECODE": "1",
+            **os.environ,
+            **environment.variables(),
             "HYPOTHESIS_STORAGE_DIRECTORY": str(folder / "hypothesis"),
-            "ZERO3_MODULES": " ".join(modules),
             "ZERO3_IMPORT_LOG": str(import_log),
             "ZERO3_PROGRESS_FILE": str(count),
             **(variables or {}),
@@ -132,7 +122,7 @@ def run_pytest(
             report = None
         seen = [json.loads(line) for line in import_log.read_text(encoding="utf-8").splitlines()]
     imported, strays = _check_imports(
-        environment, modules, [*seen, report["imported"] if report else {}]
+        environment, environment.modules(), [*seen, report["imported"] if report else {}]
     )
     return Run(status, report, output, imported, strays, time.monotonic() - start)
 

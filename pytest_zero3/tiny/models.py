@@ -83,7 +83,7 @@ def _usual_head(model_type: str) -> str:
     return "none"
 
 
-def _config(model_type: str, overrides: dict[str, Any]) -> Any:
+def small_config(model_type: str, overrides: dict[str, Any]) -> Any:
     __tracebackhide__ = True
     import transformers
 
@@ -122,7 +122,7 @@ def build_model(
     if head is not None and head not in _HEADS:
         raise Zero3Error(f"tiny_model has no head {head!r}; use one of {', '.join(_HEADS)}")
     dtype = config.pop("dtype", None) or config.pop("torch_dtype", None)
-    made = _config(model_type, config)
+    made = small_config(model_type, config)
     auto = getattr(transformers, _HEADS[head or _usual_head(model_type)])
     name = "dtype" if libraries.satisfied("transformers>=4.56") else "torch_dtype"
     with torch.random.fork_rng(

@@ -144,6 +144,14 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Checkpoint]:
     yield from _promised(folder, files, found)
 
 
+def may_be_weights(file: Path) -> bool:
+    name = file.name
+    if not name.endswith(SUFFIXES) or _TRAINING_STATE.fullmatch(name):
+        return False
+    is_named = _STANDARD.fullmatch(name) or SHARD.fullmatch(name)
+    return bool(not name.endswith(".bin") or is_named or _is_torch(file))
+
+
 def _in_folder(folder: Path, files: list[str]) -> list[Checkpoint]:
     if any(RANK_FILE.fullmatch(name) for name in files):
         found = [Checkpoint(folder, read_zero_ranks)]
@@ -154,7 +162,7 @@ def _in_folder(folder: Path, files: list[str]) -> list[Checkpoint]:
     found += [Checkpoint(index, read_sharded) for index in indexes]
     listed = {name for index in indexes for name in _shards_of(index)}
     for name in files:
-        if not name.endswith(SUFFIXES) or name in listed or _TRAINING_STATE.fullmatch(name):
+        if name in listed or not may_be_weights(folder / name):
             continue
         if SHARD.fullmatch(name):
             # Beside their index, unlisted shards are an earlier save's, and no loader reads them.
@@ -164,7 +172,7 @@ def _in_folder(folder: Path, files: list[str]) -> list[Checkpoint]:
                 f"{suffix}.index" in index.name for index in indexes
             ):
                 found.append(orphan)
-        elif not name.endswith(".bin") or _STANDARD.fullmatch(name) or _is_torch(folder / name):
+        else:
             found.append(Checkpoint(folder / name, read_file))
     return found
 

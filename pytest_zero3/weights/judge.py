@@ -14,7 +14,7 @@ from pytest_zero3.weights.checks.model_config import check_model_config
 from pytest_zero3.weights.checks.scan import Progress, check_values
 from pytest_zero3.weights.checks.structure import check_names, check_shapes
 from pytest_zero3.weights.checks.values import Tolerance, compare_values
-from pytest_zero3.weights.discover import NothingSaved, discover
+from pytest_zero3.weights.discover import Checkpoint, NothingSaved, discover
 from pytest_zero3.weights.findings import Finding, finding, has_error, in_order
 from pytest_zero3.weights.formats.state_dict import NotWeights
 from pytest_zero3.weights.recovery import with_recovery
@@ -60,22 +60,30 @@ class Judge:
                 yield Result(folder, [finding("missing-file", message, path=folder)])
         nothing = True
         for each in found:
-            try:
-                result = self._judge(each.read(), plan.get(each.path), compare=each.path in plan)
-            except Damaged as damage:
-                result = Result(each.path, damage.findings)
-            except Zero3Error as error:
-                result = Result(each.path, error=error)
-            except NotWeights:
-                if each.path in plan or (each.is_standard and len(found) > 1):
-                    result = Result(each.path, [finding("no-tensors", path=each.path)])
-                else:
-                    continue
-            nothing = False
-            result.findings = with_recovery(each, result.findings)
-            yield result
+            compare = each.path in plan
+            needed = compare or (each.is_standard and len(found) > 1)
+            if result := self.result(each, plan.get(each.path), compare=compare, needed=needed):
+                nothing = False
+                yield result
         if nothing:
             raise NothingSaved(path, "no state dict in it")
+
+    def result(
+        self, found: Checkpoint, adapter: str | None = None, *, compare: bool, needed: bool
+    ) -> Result | None:
+        """None for a file that holds something other than weights, unless they are ``needed``."""
+        try:
+            result = self._judge(found.read(), adapter, compare=compare)
+        except Damaged as damage:
+            result = Result(found.path, damage.findings)
+        except Zero3Error as error:
+            result = Result(found.path, error=error)
+        except NotWeights:
+            if not needed:
+                return None
+            result = Result(found.path, [finding("no-tensors", path=found.path)])
+        result.findings = with_recovery(found, result.findings)
+        return result
 
     def _judge(self, weights: Weights, adapter: str | None, *, compare: bool) -> Result:
         compare = compare and self.reference is not None

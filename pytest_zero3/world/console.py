@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
+from collections.abc import Container
+from typing import Any
 
 import pytest
 
@@ -13,14 +15,23 @@ _LONGEST_LINE = 1 << 16
 class Console:
     """Lives for one job."""
 
-    def __init__(self, config: pytest.Config, always_keep: bool) -> None:
-        self._streams = config.getoption("capture") in ("no", "tee-sys")
-        self._keeps = always_keep or config.getoption("capture") != "no"
-        self._capture = config.pluginmanager.getplugin("capturemanager")
+    def __init__(self, streamed: Container[int]) -> None:
+        self._streamed = streamed
+        self._keeps = True
+        self._capture: Any = None
         self._partial: dict[int, str] = defaultdict(str)
         self._debugged: int | None = None
         #: Under ``--pdb`` or ``--trace`` there are no deadlines.
-        self.debugs_failures = config.getoption("usepdb", False) or config.getoption("trace", False)
+        self.debugs_failures = False
+
+    @classmethod
+    def of(cls, config: pytest.Config, size: int, always_keep: bool) -> Console:
+        capture = config.getoption("capture")
+        console = cls(range(size) if capture in ("no", "tee-sys") else ())
+        console._keeps = always_keep or capture != "no"
+        console._capture = config.pluginmanager.getplugin("capturemanager")
+        console.debugs_failures = any(config.getoption(name, False) for name in ("usepdb", "trace"))
+        return console
 
     @property
     def attached(self) -> bool:
@@ -36,12 +47,12 @@ class Console:
         if rank == self._debugged:
             self._write(text)
             return True
-        if self._streams:
+        if streams := rank in self._streamed:
             *lines, self._partial[rank] = (self._partial[rank] + text).split("\n")
             if len(self._partial[rank]) > _LONGEST_LINE:
                 lines.append(self._partial.pop(rank))
             self._write("".join(f"[rank {rank}] {line}\n" for line in lines))
-        return self._streams and not self._keeps
+        return streams and not self._keeps
 
     def read_line(self) -> str:
         if self._capture:

@@ -91,3 +91,13 @@ def lease(gpus: Sequence[Gpu], count: int, folder: Path | None = None) -> Iterat
                 yield held
                 return
         time.sleep(0.1)
+
+
+@contextlib.contextmanager
+def visible(count: int) -> Iterator[dict[str, str]]:
+    """Lease so many GPUs, and give the variables that show them to a rank."""
+    if not count:
+        yield {}
+        return
+    with lease(find_gpus(), count) as gpus:
+        yield {"CUDA_VISIBLE_DEVICES": ",".join(gpu.name for gpu in gpus)}

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import sysconfig
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
+from pytest_zero3.frames import PACKAGE, is_users
 from pytest_zero3.world.heartbeat import INTERVAL
 from pytest_zero3.world.processes import describe_exit
 from pytest_zero3.world.records import Fault, RankRecord, name_ranks
@@ -18,13 +17,15 @@ ONE_SIDED_ADVICE = (
     "collectives: call them on every rank, and guard only the writing of the file."
 )
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-_LIBRARY_FOLDERS = (
-    os.path.realpath(sysconfig.get_path("stdlib")) + os.sep,
-    f"{_PACKAGE}{os.sep}",
-    "<",
+_HARNESS = (
+    "/_pytest/",
+    "/pluggy/",
+    "/runpy.py",
+    "<frozen runpy>",
+    f"{PACKAGE}/world/",
+    f"{PACKAGE}/adapt/",
+    "/wrapt/",
 )
-_HARNESS = ("/_pytest/", "/pluggy/", "/runpy.py", "<frozen runpy>", f"{_PACKAGE}/world/")
 _LIBRARY_FRAMES = 6
 
 
@@ -33,17 +34,11 @@ def is_silent(record: RankRecord, now: float) -> bool:
     return not record.over and now - record.beat_time > 4 * INTERVAL
 
 
-def _is_users(filename: str) -> bool:
-    if filename.startswith(f"{_PACKAGE}/suite/"):
-        return True
-    return "-packages/" not in filename and not filename.startswith(_LIBRARY_FOLDERS)
-
-
 def _frames(stack: list[Any]) -> list[str]:
     """The user's frames, and of the libraries' frames below them the outermost and innermost."""
     stack = [[os.path.realpath(f[0]) if os.path.isabs(f[0]) else f[0], *f[1:]] for f in stack]
     stack = [frame for frame in stack if not any(part in frame[0] for part in _HARNESS)]
-    users = [index for index, frame in enumerate(stack) if _is_users(frame[0])]
+    users = [index for index, frame in enumerate(stack) if is_users(frame[0])]
     below = range(users[-1] + 1 if users else 0, len(stack))
     half = _LIBRARY_FRAMES // 2
     lines = []

@@ -28,7 +28,8 @@ def main() -> None:
         return
     while job := next_job(controller):
         relay = Relay(controller)
-        command = [sys.executable, "-u", "-m", f"pytest_zero3.world.{setup['child']}"]
+        python = job.get("python") or sys.executable
+        command = [python, "-u", "-m", f"pytest_zero3.world.{setup['child']}"]
         relay.serve(relay.spawn(command, setup, job))
 
 

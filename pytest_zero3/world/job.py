@@ -83,6 +83,8 @@ class Job:
                 troubled = message["report"]["outcome"] != "passed"
             case "warning":
                 record.warnings.append(message)
+            case "event":
+                record.events.append(message)
             case "raised":
                 record.raised, troubled = message["error"], True
             case "done" | "leaving":

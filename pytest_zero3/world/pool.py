@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
@@ -135,24 +133,17 @@ class Pool:
     def _run(
         self, torchrun: Torchrun, timeout: float, job: Message, script: bool = False
     ) -> JobResult:
-        console = Console(self._config, script)
+        console = Console.of(self._config, torchrun.size, script)
         # A lost packet between nodes looks like a deadlock for longer.
         stall = STALL * (10 if self.followers else 1)
         watch = Job(torchrun, timeout, console, SCRIPT_OUTPUT if script else TEST_OUTPUT, stall)
-        with self._gpus(torchrun.device, torchrun.size) as variables:
+        # Hosts hold no GPU, so a lease lasts for one job. Nodes use their first GPUs, unleased.
+        leased = torchrun.size if torchrun.device == "cuda" and not self.followers else 0
+        with devices.visible(leased) as variables:
             name = f"zero3/{next(self._numbers)}"
             result = watch.run(job | {"name": name, "env": job["env"] | variables})
         result.device = torchrun.device
         return result
-
-    @contextlib.contextmanager
-    def _gpus(self, device: str, size: int) -> Iterator[dict[str, str]]:
-        # Hosts hold no GPU, so a lease lasts for one job. Nodes use their first GPUs, unleased.
-        if device != "cuda" or self.followers:
-            yield {}
-            return
-        with devices.lease(devices.find_gpus(), size) as gpus:
-            yield {"CUDA_VISIBLE_DEVICES": ",".join(gpu.name for gpu in gpus)}
 
     def _make_room(self, idle_hosts: int) -> None:
         while sum(self._warm) > idle_hosts:

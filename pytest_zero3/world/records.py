@@ -49,6 +49,8 @@ class RankRecord:
     reports: dict[str, Message] = field(default_factory=dict)
     subtests: list[Message] = field(default_factory=list)
     warnings: list[Message] = field(default_factory=list)
+    #: What was adapted for a script, the engines that it built and the files that it wrote.
+    events: list[Message] = field(default_factory=list)
     #: The exception that ended a script.
     raised: Message | None = None
     #: The latest heartbeat, when it came, and the first one since which nothing has moved.

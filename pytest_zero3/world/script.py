@@ -1,4 +1,4 @@
-"""The child that runs a user's script as ``__main__``, with the shims in place."""
+"""The child that runs a user's script as ``__main__``, adapted to this world."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import runpy
 import sys
 import traceback
 
-from pytest_zero3.frameworks import engines, shims, stage_override
+from pytest_zero3 import adapt
+from pytest_zero3.adapt.plan import Plan
 from pytest_zero3.world.facts import describe_error, describe_process
 from pytest_zero3.world.heartbeat import Heartbeat, collective_counts
 from pytest_zero3.world.relay import adopt
@@ -16,10 +17,7 @@ from pytest_zero3.world.relay import adopt
 
 def main() -> None:
     host, setup, job = adopt()
-    shims.install(setup["device"])
-    engines.record()
-    if job["stage"] is not None:
-        stage_override.install(job["stage"])
+    adapt.install(Plan(**job["plan"]), setup["device"], host.send)
     os.chdir(job["cwd"])
     sys.argv = job["argv"]
     script = os.path.abspath(sys.argv[0])
@@ -30,8 +28,7 @@ def main() -> None:
     def sign_off() -> None:
         if os.getpid() == pid:
             heartbeat.end()
-            facts = describe_process() | {"engines": engines.described()}
-            host.send("leaving", counts=collective_counts(), **facts)
+            host.send("leaving", counts=collective_counts(), **describe_process())
 
     atexit.register(sign_off)
     host.send("began")
@@ -39,7 +36,10 @@ def main() -> None:
     try:
         runpy.run_path(script, run_name="__main__")
     except Exception as error:
-        host.send("raised", error=describe_error(error))
+        host.send(
+            "raised",
+            error=describe_error(error) | {"kinds": [c.__name__ for c in type(error).mro()]},
+        )
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename != script:
             frames = frames.tb_next

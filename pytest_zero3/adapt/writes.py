@@ -1,0 +1,123 @@
+"""Tells the controller which weights files a script writes, and from which of its lines.
+
+In a tiny run it also keeps the script from putting a twin where real weights are.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import sys
+import weakref
+from pathlib import Path
+from typing import Any
+
+from pytest_zero3.adapt.journal import callers, patch, script_line, take_first, tell
+from pytest_zero3.adapt.outline import outline
+from pytest_zero3.adapt.plan import Plan
+from pytest_zero3.errors import Zero3Error
+from pytest_zero3.frameworks import engines
+from pytest_zero3.weights.discover import SUFFIXES
+
+#: What these write is a download or a cache, and no work of the script's.
+_CACHING = {"huggingface_hub", "datasets", "triton"}
+_CONFIGS = ("config.json", "adapter_config.json")
+
+
+def _path(value: object, folder: int | None = None) -> str | None:
+    if isinstance(value, str | bytes | os.PathLike) and folder in (None, -1):
+        return os.path.abspath(os.fsdecode(value))
+    return None
+
+
+class Watch:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._models: list[weakref.ref[Any]] = []
+        self._outlines: list[dict[str, Any]] = []
+
+    def engine(self, engine: Any) -> None:
+        self._models.append(weakref.ref(engine.module))
+        config = json.loads(json.dumps(engine.config, default=str))
+        tell("engine", facts=engines.inspect(engine), config=config)
+
+    def wrote(self, path: str | None) -> None:
+        if not path or path.startswith(self._plan.scratch):
+            return
+        if any(package in _CACHING for package, _ in callers()):
+            return
+        self._protect(path)
+        models = (model for reference in self._models if (model := reference()) is not None)
+        if (outlines := list(map(outline, models))) != self._outlines:
+            self._outlines = outlines
+            tell("models", outlines=outlines)
+        tell("wrote", path=path, line=script_line())
+
+    def _protect(self, path: str | None) -> None:
+        if not (self._plan.tiny and path):
+            return
+        place = Path(path)
+        if place.is_dir() and not place.is_symlink():
+            files = list(place.rglob("*"))
+        else:  # A config is written before the weights, and real ones are lost without theirs.
+            files = list(place.parent.glob("*")) if place.name in _CONFIGS else [place]
+        for file in files:
+            if file.suffix in SUFFIXES and file.is_file() and not self._plan.is_own(file):
+                raise Zero3Error(
+                    f"{file} was there before, and this tiny run would replace or remove it; "
+                    "have the script write to another folder, such as {tmp}"
+                )
+
+    def audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "open":
+            if args[2] & (os.O_WRONLY | os.O_RDWR) and (path := _path(args[0])):
+                if path.endswith(SUFFIXES):
+                    self.wrote(path)
+                elif os.path.basename(path) in _CONFIGS:
+                    self._protect(path)
+        elif event == "os.mkdir":
+            if (path := _path(args[0], args[2])) and not os.path.lexists(path):
+                tell("made", path=path)
+        elif event == "os.rename":
+            source, target = _path(args[0], args[2]), _path(args[1], args[3])
+            if source and target and os.path.isdir(source):
+                self._protect(source)
+                tell("moved", source=source, path=target)
+            elif target and target.endswith(SUFFIXES):
+                self.wrote(target)
+        elif event in ("os.remove", "shutil.rmtree"):
+            self._protect(_path(args[0], args[1] if args[1:] else None))
+        elif event in ("subprocess.Popen", "os.system"):
+            self._ran(args[0] if event == "os.system" else args[1])
+
+    def _ran(self, command: Any) -> None:
+        """Another program, such as zero_to_fp32.py, may write to any path that it is given."""
+        parts = [command] if isinstance(command, str | bytes | os.PathLike) else command
+        words = [os.fsdecode(part) for part in parts]
+        try:
+            words += shlex.split(words[-1])
+        except ValueError:
+            words += words[-1].split()
+        paths = [os.path.abspath(word.rpartition("=")[2]) for word in words]
+        if new := [path for path in paths if not os.path.lexists(path)]:
+            tell("ran", paths=new, line=script_line())
+
+
+def install(plan: Plan) -> None:
+    watch = Watch(plan)
+    sys.addaudithook(watch.audit)
+
+    @patch("deepspeed.runtime.engine", "DeepSpeedEngine.__init__")
+    def built(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
+        wrapped(*args, **kwargs)
+        watch.engine(self)
+
+    # These open their files in native code, which raises no audit event.
+    def saving(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        target, _ = take_first(args[1:], dict(kwargs), "f" if "f" in kwargs else "filename")
+        watch.wrote(_path(target) or _path(getattr(target, "name", None)))
+        return wrapped(*args, **kwargs)
+
+    patch("torch", "save")(saving)
+    patch("safetensors.torch", "save_file")(saving)

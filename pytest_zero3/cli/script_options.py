@@ -1,0 +1,108 @@
+"""The options that ``zero3 run`` and ``zero3 bisect --script`` have in common."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pytest_zero3 import settings
+from pytest_zero3.errors import Zero3Error
+from pytest_zero3.repro import config_file
+from pytest_zero3.repro.options import TINY_STEPS, Options, parse_models
+
+T = TypeVar("T")
+
+#: The most ranks taken from a config's ``num_processes``, which was meant for a cluster.
+_MAX_FROM_CONFIG = 4
+TINY_TIMEOUT = 600.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("versions").add_argument
+    add("--versions", type=Path, metavar="FILE", help="any text that names the versions to use")
+    add("--stack", metavar="NAME", help="a stack or its file (default: the versions installed)")
+    add(
+        "--with",
+        dest="overrides",
+        action="append",
+        default=[],
+        metavar="REQUIREMENT",
+        help="replace or add a package: peft==0.15.1, ./peft or 'NAME @ URL'",
+    )
+    add = parser.add_argument_group("the script's world").add_argument
+    add("--config", metavar="FILE", help="a DeepSpeed JSON or an accelerate YAML")
+    add("--tiny", action="store_true", help="small random twins of the models, and few steps")
+    add(
+        "--model",
+        action="append",
+        default=[],
+        metavar="NAME=MODEL_TYPE",
+        help="with --tiny, stand in for a model that cannot be fetched",
+    )
+    add(
+        "--steps",
+        type=int,
+        metavar="N",
+        help=f"stop after N steps (--tiny: {TINY_STEPS}; 0: never)",
+    )
+    add("--zero-stage", action="append", metavar="LIST", help="default: the config's")
+    add("--zero-world-size", action="append", metavar="LIST", help="default: the config's, or 2")
+    add("--zero-device", choices=["auto", "cpu", "cuda"], help="auto: cuda given a GPU per rank")
+    add("--zero-timeout", metavar="SECONDS", help=f"for each run (--tiny: {TINY_TIMEOUT:.0f})")
+
+
+def options(args: argparse.Namespace) -> Options:
+    config = config_file.load(args.config, Path.cwd())
+    return Options(config, args.tiny, args.steps, parse_models(args.model))
+
+
+def _parsed(option: str, parse: Callable[[Any], T], value: object) -> T:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise Zero3Error(f"{option}: {error}") from None
+
+
+def stages(args: argparse.Namespace) -> tuple[int, ...]:
+    return _parsed("--zero-stage", settings.stages, args.zero_stage) if args.zero_stage else ()
+
+
+def sizes(args: argparse.Namespace, chosen: Options) -> tuple[int, ...]:
+    if args.zero_world_size:
+        return _parsed("--zero-world-size", settings.sizes, args.zero_world_size)
+    return (min(chosen.config.processes or 2, _MAX_FROM_CONFIG),)
+
+
+def timeout(args: argparse.Namespace) -> float | None:
+    if args.zero_timeout is not None:
+        return _parsed("--zero-timeout", settings.seconds, args.zero_timeout)
+    return TINY_TIMEOUT if args.tiny else None
+
+
+def typed(args: argparse.Namespace) -> list[tuple[str, object]]:
+    """The options as they were given, for a command that gives the same result."""
+    return [
+        ("--versions", args.versions),
+        ("--stack", args.stack),
+        *(("--with", text) for text in args.overrides),
+        ("--config", args.config),
+        ("--tiny", args.tiny),
+        *(("--model", text) for text in args.model),
+        ("--steps", args.steps),
+        *(("--zero-stage", text) for text in args.zero_stage or ()),
+        *(("--zero-world-size", text) for text in args.zero_world_size or ()),
+        ("--zero-device", args.zero_device),
+        ("--zero-timeout", args.zero_timeout),
+    ]
+
+
+def words(pairs: Iterable[tuple[str, object]]) -> list[str]:
+    found = []
+    for option, value in pairs:
+        if value is True:
+            found.append(option)
+        elif value is not None and value is not False:
+            found += [f"{option}={value}"] if str(value).startswith("-") else [option, str(value)]
+    return found

@@ -1,0 +1,21 @@
+"""Telling the user's own code from that of libraries, in a stack."""
+
+from __future__ import annotations
+
+import os
+import sysconfig
+from functools import cache
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+_LIBRARY_FOLDERS = (os.path.realpath(sysconfig.get_path("stdlib")) + os.sep, f"{PACKAGE}{os.sep}")
+
+
+@cache
+def is_users(filename: str) -> bool:
+    if filename.startswith("<"):
+        return False
+    filename = os.path.realpath(filename)
+    if filename.startswith(f"{PACKAGE}/suite/"):
+        return True
+    return "-packages/" not in filename and not filename.startswith(_LIBRARY_FOLDERS)

@@ -1,0 +1,1 @@
+"""Running other people's scripts: their configs and versions, the world, and the verdict."""

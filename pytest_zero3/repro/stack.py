@@ -1,0 +1,197 @@
+"""The stack that a report's versions describe, with the gaps filled as of its day."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import datetime
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from pytest_zero3 import pasted
+from pytest_zero3.errors import Zero3Error
+from pytest_zero3.repro import versions
+from pytest_zero3.stacks import distributions, files, index, matrix
+from pytest_zero3.stacks.cache import Cache
+from pytest_zero3.stacks.environment import Builder, Environment
+from pytest_zero3.stacks.spec import (
+    INSTALLED,
+    BuildError,
+    NetworkError,
+    Override,
+    Pin,
+    Stack,
+    parse_overrides,
+)
+
+#: The torch installed here is shared, and these are built for one torch or need a GPU.
+_UNUSABLE = {
+    "torch",
+    "torchvision",
+    "torchaudio",
+    "flash-attn",
+    "xformers",
+    "triton",
+    "apex",
+    "vllm",
+}
+#: Older releases do not run on a current torch, or on a CPU: the first that does, and what to take.
+_TOO_OLD = {"deepspeed": ("0.16.0", "==0.16.4"), "bitsandbytes": ("0.48.0", ">=0.48")}
+#: The day of deepspeed 0.16.4.
+_FLOOR_DATE = datetime.date(2025, 2, 20)
+#: What these need for training, although they do not require it.
+_COMPANIONS = {"transformers": "accelerate"}
+
+
+@contextlib.contextmanager
+def built(
+    name: str | None,
+    report: Path | None,
+    requirements: Sequence[str],
+    script: Path,
+    say: Callable[[str], None],
+    status: Callable[[str], None] = lambda text: None,
+) -> Iterator[Environment]:
+    """The environment for ``--stack``, ``--versions`` and ``--with``, held in the cache."""
+    overrides = parse_overrides([requirements] if isinstance(requirements, str) else requirements)
+    with Cache() as cache:
+        builder = Builder(cache, status)
+        environment = builder.build(
+            choose(name, report, overrides, script, builder, say), overrides
+        )
+        for note in matrix.notes(environment):
+            say(note)
+        yield environment
+
+
+def choose(
+    name: str | None,
+    report: Path | None,
+    overrides: Sequence[Override],
+    script: Path | None,
+    builder: Builder,
+    say: Callable[[str], None],
+) -> Stack:
+    """What ``--stack`` and ``--versions`` mean together. ``say`` is told what was read."""
+    stacks = files.choose(None, [name]) if name else [INSTALLED]
+    if len(stacks) > 1:
+        raise Zero3Error(f"--stack {name} has {len(stacks)} stacks; name just one")
+    base = stacks[0]
+    if report is None:
+        return base
+    source = pasted.read(script) if script else ""
+    found = versions.read(pasted.read(report))
+    imports = _imported_packages(source, found)
+    wanted = {*versions.KNOWN, *imports}
+    for line in describe(report, found, wanted):
+        say(line)
+    # --with has the last word, also where the report's own version cannot be installed.
+    replaced = {
+        canonicalize_name(o.target.name) for o in overrides if isinstance(o.target, Requirement)
+    }
+    pins, dates = _pins(report, found, wanted - replaced, say)
+    if not pins:
+        say(f"no version in {report} can be used, so the stack is '{base.name}'")
+        return base
+    gaps = {*imports, *(_COMPANIONS[each] for each in {*imports, *pins} & _COMPANIONS.keys())}
+    if "BitsAndBytesConfig" in source:
+        gaps.add("bitsandbytes")
+    date = base.date or max(dates, default=None)
+    kept = {pin.name: pin for pin in base.pins}
+    for gap in sorted(({"deepspeed"} | gaps) - _UNUSABLE - pins.keys() - kept.keys()):
+        early = gap == "bitsandbytes" or (gap == "deepspeed" and date and date < _FLOOR_DATE)
+        kept[gap] = Pin(Requirement(gap + (_TOO_OLD[gap][1] if early else "")), f"{report}: {gap}")
+    stack = Stack(
+        report.name, tuple((kept | pins).values()), date, base.without, source=str(report)
+    )
+    try:
+        builder.base(stack)
+    except NetworkError:
+        raise
+    except BuildError as error:
+        if not date or date >= _FLOOR_DATE:
+            raise BuildError(
+                f"{error}\nreplace a version with --with NAME==VERSION", error.log
+            ) from None
+        stack = replace(stack, date=_FLOOR_DATE)
+    if stack.date:
+        say(f"the gaps are filled as of {stack.date}")
+    return stack
+
+
+def describe(report: Path, found: versions.Versions, wanted: set[str]) -> list[str]:
+    shown = [each for each in found.first.values() if each.name in wanted]
+    lines = [
+        f"{report} says: " + (", ".join(f"{m.name} {m.version}" for m in shown) or "no version")
+    ]
+    for other in found.conflicts:
+        if other.name in wanted:
+            first = found.first[other.name]
+            lines.append(
+                f"conflict: {first.name} is {first.version} on line {first.line} and "
+                f"{other.version} on line {other.line}; the first is taken, unless you add "
+                f"--with {other.name}=={other.version}"
+            )
+    return lines
+
+
+def _pins(
+    report: Path, found: versions.Versions, wanted: set[str], say: Callable[[str], None]
+) -> tuple[dict[str, Pin], list[datetime.date]]:
+    pins: dict[str, Pin] = {}
+    dates: list[datetime.date] = []
+    for name, mention in found.first.items():
+        if name not in wanted:
+            continue
+        if name in _UNUSABLE:
+            say(f"{name} {mention.version} is not installed: the torch that is here is used")
+            continue
+        origin, version = f"{report}:{mention.line}", mention.version
+        if name in _TOO_OLD and version < Version(_TOO_OLD[name][0]):
+            say(f"{name} {version} is too old to run here, so {name}{_TOO_OLD[name][1]} stands in")
+            pins[name] = Pin(Requirement(name + _TOO_OLD[name][1]), origin)
+            continue
+        try:
+            release = _release(name, version)
+        except BuildError as error:
+            raise type(error)(f"{origin}: {error}") from None
+        if release.version != version:
+            say(f"{name} {version} is no release, so {release.version} stands in")
+        pins[name] = Pin(Requirement(f"{name}=={release.version}"), origin)
+        dates += filter(None, [release.date])
+    return pins, dates
+
+
+def _release(name: str, version: Version) -> index.Release:
+    known = index.releases(name)
+    if exact := [release for release in known if release.version == version]:
+        return exact[0]
+    # A build from git carries the number of the next release, and grew from the one before.
+    earlier = [each for each in known if each.version < version and not each.version.is_prerelease]
+    if version.is_devrelease and earlier:
+        return earlier[-1]
+    return index.earliest(Requirement(f"{name}=={version}{'.*' * (len(version.release) == 2)}"))
+
+
+def _imported_packages(source: str, found: versions.Versions) -> set[str]:
+    """Only packages that we know, that are installed or that the text lists: a guess from a
+    module's name could install a stranger's package."""
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):  # Running it gives the better message.
+        return set()
+    modules = {alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names}
+    modules |= {n.module or "" for n in nodes if isinstance(n, ast.ImportFrom) and not n.level}
+    tops = {module.partition(".")[0] for module in modules}
+    named = {canonicalize_name(top) for top in tops} & {*versions.KNOWN, *found.first}
+    installed = distributions.host()
+    installed.pop(distributions.PLUGIN, None)
+    return {
+        *named,
+        *(name for name, each in installed.items() if tops.intersection(each.modules())),
+    }
