@@ -1,4 +1,5 @@
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -100,3 +101,26 @@ def test_a_trainer_script_needs_no_change_for_a_cpu(zero_launch, script, tmp_pat
         result = zero_launch(script(text), tmp_path / "out")
     assert all("partitioned: True" in rank.stdout for rank in result)
     assert_full_shapes(tmp_path / "out")
+
+
+def test_a_report_becomes_a_regression_test(zero_launch):
+    result = zero_launch(
+        *("train.py", "--output", "{tmp}"),
+        cwd=Path(__file__).parents[1] / "examples" / "adapter-of-40-bytes",
+        config="reporter.json",
+        tiny=True,
+        models={"google/gemma-3-4b-it": "gemma3"},
+        env={"HF_HUB_OFFLINE": 1},
+    )
+    result.assert_sound()  # transformers 5.0.0 mended it
+    assert [saved.path.name for saved in result.saved] == [
+        "adapter_model.safetensors",
+        "global_step3",
+    ]
+    assert "adamw_torch in place of paged_adamw_32bit" in result.adaptations
+    assert not any("config of its own" in text for text in result.adaptations)
+
+
+def test_a_script_that_saves_nothing_is_not_sound(zero_launch, script):
+    with pytest.raises(WeightsError, match="nothing-saved"):
+        zero_launch(script("")).assert_sound()

@@ -54,11 +54,9 @@ def _adopt(plan: Plan, given: Any) -> Any:
             str(given).startswith(plan.scratch) or os.path.samefile(given, plan.config_name)
         ):
             note(f"the script passes a config of its own, which goes before {plan.config_name}")
-    return (
-        read_config(given)
-        if isinstance(given, str | os.PathLike) and (is_path or os.path.isfile(given))
-        else given
-    )
+    if is_path or (isinstance(given, str | os.PathLike) and os.path.isfile(given)):
+        return read_config(given)
+    return given
 
 
 def _without_auto(config: Config) -> Config:
@@ -111,10 +109,17 @@ def _for_accelerate(plan: Plan) -> None:
     @patch("accelerate.utils.deepspeed", "HfDeepSpeedConfig.__init__")
     def takes_config(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
         given, _ = take_first(args, kwargs, "config_file_or_dict")
-        # A dict that no script passed is accelerate's own rendering of its settings.
-        if not isinstance(given, dict) or called_by_script("transformers", "trl"):
-            given = _adopt(plan, given)
-        wrapped(given)
+        wrapped(given if isinstance(given, dict) else _adopt(plan, given))
+
+    # Further in, a script's dict cannot be told from one that accelerate made of its settings.
+    def takes_dict(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
+        for name in ("deepspeed", "hf_ds_config"):
+            if isinstance(given := getattr(self, name, None), dict):
+                _adopt(plan, given)
+        wrapped(*args, **kwargs)
+
+    patch("accelerate.utils.dataclasses", "DeepSpeedPlugin.__post_init__")(takes_dict)
+    patch("transformers.training_args", "TrainingArguments.__post_init__")(takes_dict)
 
     @patch("accelerate.utils.deepspeed", "HfDeepSpeedConfig.set_stage_and_offload")
     def reads_stage(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:

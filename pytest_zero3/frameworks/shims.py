@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterable
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from wrapt import register_post_import_hook, wrap_function_wrapper
@@ -83,6 +84,13 @@ def _wait_for_gathers(module: Any) -> None:
     wrap_function_wrapper(module, "Init._allgather_params_coalesced", gather)
 
 
+def _tell_deepspeed_of_ranks() -> None:
+    """As accelerate does on a GPU. Otherwise zero.Init works out batch sizes for a world of one."""
+    wanted = os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"
+    if wanted and import_module("torch.distributed").is_initialized():
+        import_module("deepspeed.comm").init_distributed("gloo", auto_mpi_discovery=False)
+
+
 @_shim("accelerate-ranks", None, "accelerate.state")
 def _accelerate_ranks(state: Any) -> None:
     """Unless told that it is on a CPU, accelerate takes every rank for process 0 of 1."""
@@ -91,6 +99,7 @@ def _accelerate_ranks(state: Any) -> None:
     @functools.wraps(original)
     def on_cpu(self: Any, cpu: bool = False, **kwargs: Any) -> None:
         original(self, True, **kwargs)
+        _tell_deepspeed_of_ranks()
 
     state.PartialState.__init__ = on_cpu
 
@@ -102,6 +111,7 @@ def _trainer_use_cpu(module: Any) -> None:
     def on_cpu(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
         self.use_cpu = True
         wrapped(*args, **kwargs)
+        _tell_deepspeed_of_ranks()
 
     wrap_function_wrapper(module, "TrainingArguments.__post_init__", on_cpu)
 

@@ -8,6 +8,7 @@ import datetime
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -40,10 +41,22 @@ _UNUSABLE = {
     "apex",
     "vllm",
 }
-#: Older releases do not run on a current torch, or on a CPU: the first that does, and what to take.
-_TOO_OLD = {"deepspeed": ("0.16.0", "==0.16.4"), "bitsandbytes": ("0.48.0", ">=0.48")}
-#: The day of deepspeed 0.16.4.
-_FLOOR_DATE = datetime.date(2025, 2, 20)
+
+
+class _Floor(NamedTuple):
+    """Older releases do not run on a current torch, on a CPU, or beside a deepspeed that does."""
+
+    first: Version
+    stand_in: Version
+    day: datetime.date
+
+
+_FLOORS = {
+    "deepspeed": _Floor(Version("0.16.2"), Version("0.16.4"), datetime.date(2025, 2, 20)),
+    "accelerate": _Floor(Version("1.1"), Version("1.1.0"), datetime.date(2024, 11, 1)),
+    "lightning": _Floor(Version("2.2"), Version("2.2.0"), datetime.date(2024, 2, 8)),
+    "bitsandbytes": _Floor(Version("0.48"), Version("0.48.2"), datetime.date(2025, 10, 29)),
+}
 #: What these need for training, although they do not require it.
 _COMPANIONS = {"transformers": "accelerate"}
 
@@ -104,8 +117,9 @@ def choose(
     date = base.date or max(dates, default=None)
     kept = {pin.name: pin for pin in base.pins}
     for gap in sorted(({"deepspeed"} | gaps) - _UNUSABLE - pins.keys() - kept.keys()):
-        early = gap == "bitsandbytes" or (gap == "deepspeed" and date and date < _FLOOR_DATE)
-        kept[gap] = Pin(Requirement(gap + (_TOO_OLD[gap][1] if early else "")), f"{report}: {gap}")
+        floor = _FLOORS.get(gap)
+        wish = f"{gap}=={floor.stand_in}" if floor and date and date < floor.day else gap
+        kept[gap] = Pin(Requirement(wish), f"{report}: {gap}")
     stack = Stack(
         report.name, tuple((kept | pins).values()), date, base.without, source=str(report)
     )
@@ -114,11 +128,12 @@ def choose(
     except NetworkError:
         raise
     except BuildError as error:
-        if not date or date >= _FLOOR_DATE:
+        if not date or date >= _FLOORS["deepspeed"].day:
             raise BuildError(
                 f"{error}\nreplace a version with --with NAME==VERSION", error.log
             ) from None
-        stack = replace(stack, date=_FLOOR_DATE)
+        # What deepspeed needs may not have existed yet.
+        stack = replace(stack, date=_FLOORS["deepspeed"].day)
     if stack.date:
         say(f"the gaps are filled as of {stack.date}")
     return stack
@@ -145,6 +160,7 @@ def _pins(
 ) -> tuple[dict[str, Pin], list[datetime.date]]:
     pins: dict[str, Pin] = {}
     dates: list[datetime.date] = []
+    stand_ins: list[datetime.date] = []
     for name, mention in found.first.items():
         if name not in wanted:
             continue
@@ -152,9 +168,10 @@ def _pins(
             say(f"{name} {mention.version} is not installed: the torch that is here is used")
             continue
         origin, version = f"{report}:{mention.line}", mention.version
-        if name in _TOO_OLD and version < Version(_TOO_OLD[name][0]):
-            say(f"{name} {version} is too old to run here, so {name}{_TOO_OLD[name][1]} stands in")
-            pins[name] = Pin(Requirement(name + _TOO_OLD[name][1]), origin)
+        if (floor := _FLOORS.get(name)) and version < floor.first:
+            say(f"{name} {version} is too old to run here, so {floor.stand_in} stands in")
+            pins[name] = Pin(Requirement(f"{name}=={floor.stand_in}"), origin)
+            stand_ins.append(floor.day)
             continue
         try:
             release = _release(name, version)
@@ -164,7 +181,7 @@ def _pins(
             say(f"{name} {version} is no release, so {release.version} stands in")
         pins[name] = Pin(Requirement(f"{name}=={release.version}"), origin)
         dates += filter(None, [release.date])
-    return pins, dates
+    return pins, dates or stand_ins
 
 
 def _release(name: str, version: Version) -> index.Release:

@@ -42,8 +42,8 @@ class Run:
 
     @property
     def title(self) -> str:
-        stage = "no ZeRO" if self.stage is None else f"stage {self.stage}"
-        return f"{stage}, {self.size} rank{'s' * (self.size > 1)}"
+        stage = "" if self.stage is None else f"stage {self.stage}, "
+        return f"{stage}{self.size} rank{'s' * (self.size > 1)}"
 
     def set_aside(self) -> None:
         if self.launch._writes:

@@ -43,7 +43,9 @@ def main() -> None:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename != script:
             frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
+        shown = traceback.TracebackException(type(error), error, frames)
+        shown.stack[:] = [f for f in shown.stack if not f.filename.startswith(adapt.__path__[0])]
+        print(*shown.format(), sep="", end="", file=sys.stderr)
         sys.exit(1)
 
 

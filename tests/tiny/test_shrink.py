@@ -1,0 +1,34 @@
+import pytest
+import torch
+import transformers
+
+from pytest_zero3.tiny.shrink import shrink
+
+LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+#: Each class's defaults are those of a real model, mostly of billions of parameters.
+CONFIGS = {
+    **{kind: {} for kind in ("llama", "mistral", "qwen2", "gemma2", "gemma3", "gpt2", "opt")},
+    **{kind: {} for kind in ("gpt_neox", "mixtral", "qwen3_moe", "deepseek_v3", "falcon", "phi")},
+    "phi3": {"rope_scaling": LONG_ROPE, "max_position_embeddings": 131072},
+    "qwen3": {"num_key_value_heads": 8, "tie_word_embeddings": True},
+}
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_a_twin_is_small_runs_and_keeps_vocabulary_and_ties(kind):
+    cls = transformers.CONFIG_MAPPING[kind]
+    real = cls(**CONFIGS[kind])
+    small = cls.from_dict(shrink(real.to_diff_dict()))
+    twin = transformers.AutoModelForCausalLM.from_config(small)
+    embeddings = twin.get_input_embeddings().weight
+    assert len(embeddings) == real.get_text_config().vocab_size
+    assert (twin.get_output_embeddings().weight is embeddings) == real.tie_word_embeddings
+    assert twin.num_parameters(exclude_embeddings=True) < 1_000_000 + embeddings.numel()
+    ids = torch.arange(3, 9)[None]
+    assert twin(input_ids=ids, labels=ids).loss.isfinite()
+
+
+def test_both_kinds_of_layer_stay():
+    kinds = ["sliding_attention"] * 5 + ["full_attention"]
+    small = shrink({"num_hidden_layers": 6, "layer_types": kinds})
+    assert small == {"num_hidden_layers": 2, "layer_types": kinds[-2:]}
