@@ -74,6 +74,7 @@ def loose_json(text: str) -> Any:
 def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if key in found and found[key] != value:
             raise ValueError(f"{key!r} is given twice, with different values")
+        found[key] = value
     return found

@@ -43,6 +43,20 @@ jobs:
           with: ""
           artifact: stack-${{ matrix.file }}
 
+  examples:
+    name: The five reports, on their own versions
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: bash .github/scripts/install.sh .venv
+      - run: .venv/bin/python -m pytest examples
+
   grid:
     needs: run
     if: ${{ !cancelled() }}

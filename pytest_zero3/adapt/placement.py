@@ -1,11 +1,11 @@
-"""Arguments that tell transformers and Lightning which hardware to use."""
+"""Arguments that tell a script, transformers and Lightning which hardware to use."""
 
 from __future__ import annotations
 
 import os
 from typing import Any
 
-from pytest_zero3.adapt.journal import note, patch
+from pytest_zero3.adapt.journal import called_by_script, note, patch
 
 LIGHTNING_TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 _FABRICS = ("lightning.fabric.fabric", "lightning_fabric.fabric")
@@ -23,6 +23,7 @@ def install(device: str) -> None:
             kwargs[name] = value
         wrapped(*args, **kwargs)
 
+    patch("argparse", "ArgumentParser.parse_known_args")(_local_rank)
     for module in _FABRICS:
         patch(module, "Fabric.__init__")(lightning)
     for module in LIGHTNING_TRAINERS:
@@ -31,6 +32,14 @@ def install(device: str) -> None:
         patch("transformers.training_args", "TrainingArguments.__post_init__")(_training_arguments)
         for name in ("from_pretrained", "_from_config"):
             patch("transformers.modeling_utils", f"PreTrainedModel.{name}")(_model_arguments)
+
+
+def _local_rank(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    namespace, rest = wrapped(*args, **kwargs)
+    if hasattr(namespace, "local_rank") and called_by_script("argparse"):
+        namespace.local_rank = int(os.environ["LOCAL_RANK"])
+        note("--local_rank is set, as the deepspeed launcher sets it")
+    return namespace, rest
 
 
 def _training_arguments(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:

@@ -86,8 +86,7 @@ def _wait_for_gathers(module: Any) -> None:
 
 def _tell_deepspeed_of_ranks() -> None:
     """As accelerate does on a GPU. Otherwise zero.Init works out batch sizes for a world of one."""
-    wanted = os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"
-    if wanted and import_module("torch.distributed").is_initialized():
+    if import_module("torch.distributed").is_initialized():
         import_module("deepspeed.comm").init_distributed("gloo", auto_mpi_discovery=False)
 
 
@@ -99,7 +98,8 @@ def _accelerate_ranks(state: Any) -> None:
     @functools.wraps(original)
     def on_cpu(self: Any, cpu: bool = False, **kwargs: Any) -> None:
         original(self, True, **kwargs)
-        _tell_deepspeed_of_ranks()
+        if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+            _tell_deepspeed_of_ranks()
 
     state.PartialState.__init__ = on_cpu
 
@@ -111,7 +111,8 @@ def _trainer_use_cpu(module: Any) -> None:
     def on_cpu(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
         self.use_cpu = True
         wrapped(*args, **kwargs)
-        _tell_deepspeed_of_ranks()
+        if self.deepspeed:
+            _tell_deepspeed_of_ranks()
 
     wrap_function_wrapper(module, "TrainingArguments.__post_init__", on_cpu)
 

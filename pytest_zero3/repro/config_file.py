@@ -124,8 +124,9 @@ def _checked(config: dict[str, Any], name: object) -> dict[str, Any]:
     if not _DEEPSPEED_KEYS & config.keys():
         raise Zero3Error(f"{name} has no zero_optimization; is it the DeepSpeed config?")
     zero = config.get("zero_optimization", {})
-    if not isinstance(zero, dict) or str(zero.get("stage", 0)) not in ("0", "1", "2", "3", "auto"):
-        raise Zero3Error(
-            f'{name}: zero_optimization needs a stage from 0 to 3, as in {{"stage": 3}}'
-        )
+    stage = zero.get("stage", 0) if isinstance(zero, dict) else None
+    if not re.fullmatch(r"[0-3](\.0)?|auto", str(stage)):
+        raise Zero3Error(f"{name}: zero_optimization needs a stage from 0 to 3")
+    if stage not in (0, "auto"):
+        zero["stage"] = int(str(stage)[0])
     return config

@@ -132,6 +132,38 @@ def test_lightning_trainer_and_other_gpu_habits(tmp_path):
     assert "whole  out/epoch=0-step=3.ckpt/checkpoint" in text
 
 
+def test_plain_deepspeed_with_its_own_arguments_and_zero_init(tmp_path):
+    (tmp_path / "ds.json").write_text(
+        """{"train_batch_size": "auto", "optimizer": {"type": "Adam", "params": {"lr": "auto"}},
+        "zero_optimization": {"stage": 3, "stage3_gather_16bit_weights_on_model_save": true}}"""
+    )
+    script = """
+        import argparse, deepspeed, os, torch
+        parser = deepspeed.add_config_arguments(argparse.ArgumentParser())
+        parser.add_argument("--local_rank", type=int, default=-1)
+        args = parser.parse_args()
+        assert args.local_rank == int(os.environ["LOCAL_RANK"])
+        torch.distributed.init_process_group("nccl", device_id=torch.device(args.local_rank))
+        with deepspeed.zero.Init(config_dict_or_path=args.deepspeed_config):
+            model = torch.nn.Sequential(torch.nn.Linear(7, 5), torch.nn.BatchNorm1d(5))
+        engine, *_ = deepspeed.initialize(args, model, model_parameters=model.parameters())
+        engine.backward(engine(torch.randn(4, 7).to(args.local_rank)).sum())
+        engine.step()
+        engine.save_16bit_model("out")
+        if args.local_rank == 0:
+            torch.save({k: v.data for k, v in model.named_parameters()}, "out/parameters.pt")
+            torch.save(model[0].state_dict(), "out/part.pt")
+        torch.distributed.barrier()
+    """
+    args = "--tiny", "--zero-stage=2", "train.py", "--deepspeed_config=ds.json"
+    status, text = run(tmp_path, *args, script=script)
+    assert status == 1
+    assert "zero.Init is off" in text
+    for line in ("whole  out/pytorch_model.bin", "whole  out/part.pt", "BROKEN out/parameters.pt"):
+        assert line in text
+    assert "1.running_mean" in text
+
+
 def test_each_run_has_its_own_output_and_what_was_there_stays(tmp_path):
     torch.save({"w": torch.ones(0)}, tmp_path / "old.pt")
     (tmp_path / "out-zero2-ws1").mkdir()

@@ -45,6 +45,7 @@ def load(tmp_path):
         f"Mine is:\n```json\n{JSON}\n```\nThanks",
         f"// top\n{JSON}".replace('"auto"', '"auto", /* x */ # y'),
         JSON.replace("true", "true,") + ",",
+        JSON.replace("3", '"3"'),
         f"ds_config = {CONFIG!r}",
         f"deepspeed config:\n{JSON}",
         JSON.replace("  ", "\xa0\xa0").replace('"stage"', "\u201cstage\u201d"),
