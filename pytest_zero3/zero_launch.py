@@ -82,8 +82,7 @@ class ZeroLaunch:
             job = options.job([path, *args], folder, stage, pool.new_folder("script"), environment)
             job["env"] |= {name: str(value) for name, value in (env or {}).items()}
             result = pool.run_script(self.size, timeout or self._timeout, job)
-        if environment is None:  # The session's report is about the versions installed.
-            self._controller.note(result)
+        self._controller.note(result, own_versions=environment is None)
         launch = conclude(job, result)
         for text in launch.adaptations:
             print(f"adapted: {text}")

@@ -40,6 +40,10 @@ def _zero(config: Config) -> Config:
 def _restage(plan: Plan, config: Config) -> None:
     if plan.stage is not None and (stage := _zero(config).get("stage", 0)) != plan.stage:
         _zero(config)["stage"] = plan.stage
+        # accelerate would insist on filling these in, which it cannot for every model.
+        for key, value in list(_zero(config).items()) if plan.stage < 3 else ():
+            if key.startswith("stage3_") and value == "auto" and "gather" not in key:
+                del _zero(config)[key]
         note(f"ZeRO stage {plan.stage} in place of the config's {stage}")
 
 

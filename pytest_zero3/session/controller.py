@@ -122,12 +122,15 @@ class Controller:
         unmarked = item.stash.get(_OUTER_TIMEOUT, self._settings.timeout)
         return selection.marked_timeout(item) or unmarked
 
-    def note(self, result: JobResult) -> None:
-        """Keep what a world showed, for the current test's teardown report."""
+    def note(self, result: JobResult, own_versions: bool = True) -> None:
+        """Keep what a world showed, for the current test's teardown report.
+
+        The report is about the versions installed, so of another stack's world it has no imports.
+        """
         news = self._news
         news["worlds"] = news.get("worlds", 0) + all(record.began for record in result.ranks)
         news.update(device=result.device, launch=result.launch, cold_reason=self.pool.cold_reason)
-        for farewell in filter(None, (record.farewell for record in result.ranks)):
+        for farewell in (each.farewell for each in result.ranks if each.farewell and own_versions):
             news.setdefault("shims", {}).update(farewell["shims"])
             for name in farewell["imported"].keys() - self._imported:
                 self._imported.add(name)

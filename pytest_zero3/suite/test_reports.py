@@ -19,7 +19,8 @@ def test_lora_looks_empty_until_gathered(zero_world: ZeroWorld, tiny_model: Any)
     import torch
     from peft import LoraConfig, get_peft_model
 
-    model = get_peft_model(tiny_model("qwen2"), LoraConfig(r=3, task_type="CAUSAL_LM"))
+    lora = LoraConfig(r=3, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+    model = get_peft_model(tiny_model("qwen2"), lora)
     accelerator = zero_world.accelerator()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.01)
     engine, _ = accelerator.prepare(model, optimizer)
