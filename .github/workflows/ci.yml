@@ -23,3 +23,28 @@ jobs:
       # The CPU build of torch goes into .venv first, which spares gigabytes of CUDA libraries.
       - run: bash .github/scripts/install.sh .venv
       - run: bash .ci/run
+
+  ends:
+    name: Python ${{ matrix.python }}, pytest ${{ matrix.pytest }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - {python: "3.10", pytest: "8.0"}
+          - {python: "3.13", pytest: "9"}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ matrix.python }}
+      - run: bash .github/scripts/install.sh .venv
+      - env:
+          PYTEST: pytest==${{ matrix.pytest }}.*
+        run: |
+          .venv/bin/pip install --quiet ".[all]" "$PYTEST" pytest-cov pytest-timeout pytest-xdist
+          .venv/bin/python -m pytest tests/world tests/session tests/cli/test_run.py \
+            pytest_zero3/suite/test_reports.py

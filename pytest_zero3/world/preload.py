@@ -75,9 +75,14 @@ def why_not_fork(device: str) -> str | None:
     if device != "cuda" or torch is None:
         return None
     if not torch.cuda.is_initialized():
-        # Short of starting CUDA, a library can touch the driver; only a child can tell.
+        # A library such as triton can start the driver behind torch's back. Only a child can
+        # tell: it then sees no device. Counting them makes no context on any GPU.
         if not (pid := os.fork()):
-            os._exit(int(torch.cuda._is_in_bad_fork()))
+            usable = False
+            try:
+                usable = not torch.cuda._is_in_bad_fork() and torch._C._cuda_getDeviceCount() > 0
+            finally:
+                os._exit(int(not usable))
         if not os.waitpid(pid, 0)[1]:
             return None
     return "an import started CUDA in the hosts"

@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from pytest_zero3 import Zero3Error, assert_same_weights
 from pytest_zero3.frameworks import shims
 from pytest_zero3.world.devices import Gpu, choose_device, find_gpus, lease, name_gpus
+from pytest_zero3.world.preload import why_not_fork
 
 THREE = name_gpus(["a", "b", "c"], None)
 
@@ -64,6 +66,23 @@ def test_a_killed_session_gives_its_gpus_back(tmp_path):
         holder.kill()
     with lease(THREE, 1, tmp_path) as gpus:
         assert gpus == [THREE[0]]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(
+    ("started", "bad_fork", "count", "forks"),
+    [
+        (False, False, 2, True),
+        (True, False, 2, False),
+        (False, True, 2, False),
+        (False, False, 0, False),
+    ],
+)
+def test_hosts_fork_only_where_a_child_can_use_cuda(monkeypatch, started, bad_fork, count, forks):
+    cuda = SimpleNamespace(is_initialized=lambda: started, _is_in_bad_fork=lambda: bad_fork)
+    native = SimpleNamespace(_cuda_getDeviceCount=lambda: count)
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda, _C=native))
+    assert (why_not_fork("cuda") is None) == forks
 
 
 @pytest.mark.gpu
