@@ -120,4 +120,5 @@ def install(plan: Plan) -> None:
         return wrapped(*args, **kwargs)
 
     patch("torch", "save")(saving)
-    patch("safetensors.torch", "save_file")(saving)
+    for module in ("safetensors.torch", "safetensors.numpy"):
+        patch(module, "save_file")(saving)

@@ -93,7 +93,8 @@ def _walk(folder: Path, top: Path, cache: Cache) -> list[str]:
             and not (here / name / "pyvenv.cfg").exists()
         ]
         paths = [here / name for name in files if name != ".git"]
-        names += [str(path.relative_to(top)) for path in paths if path.is_file()]
+        links = [here / name for name in folders if (here / name).is_symlink()]
+        names += [str(path.relative_to(top)) for path in (*filter(Path.is_file, paths), *links)]
     return sorted(names)
 
 

@@ -94,7 +94,7 @@ class Merger:
         for record in deaths:
             alike = [each.rank for each in deaths if explain.death(each) == explain.death(record)]
             cause = explain.death(record) or ""
-            cause = cause.replace("was", "were", 1) if len(alike) > 1 else cause
+            cause = re.sub("^was", "were", cause) if len(alike) > 1 else cause
             self._add_fault(Fault("Crash", f"{name_ranks(alike)} {cause}"), record.phase, record)
         if result.fault:
             phases = {record.phase for record in self._ranks if not record.done}

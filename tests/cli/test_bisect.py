@@ -140,9 +140,10 @@ def test_repeat_catches_a_fault_that_shows_every_second_time(bisect):
         ("--good 1.3 --bad 1.4", "", "the good end 1.3 has no verdict: test_lib.py could not be"),
         ("--good 1.0 --bad 1.2 --with Z3_lib==1.1", "", "fixes the package to be varied"),
         ("--good 1.0 --bad 1.2 --script absent.py", "", "no such file"),
+        ("--good 1.0 --bad 1.2 --tiny", "", "--tiny needs --script"),
         ("--good 1.0 --bad 1.2 --repeat 0", "", "give 1 or more"),
         ("--good 1.0 --bad 1.2 --match '('", "", "no regular expression"),
-        ("--good 1.0 --bad 1.2 --stack sweep-peft", "", "a search needs just one"),
+        ("--good 1.0 --bad 1.2 --stack sweep-peft", "", "name just one"),
     ],
 )
 def test_bad_input_stops_before_the_search(bisect, options, tests, cause):
@@ -176,3 +177,21 @@ def test_a_script_in_a_real_world_on_the_installed_versions(zero3):
     assert done.out.endswith("first bad release: 1.2\n"), done.err
     assert probes()["1.2"]["reason"].startswith("ValueError: nothing in /")
     assert probes()["1.2"]["imported"] == "1.2"
+
+
+def test_a_script_is_judged_by_what_it_saved(zero3):
+    Path("ds.json").write_text('{"zero_optimization": {"stage": 3}}')
+    Path("save.py").write_text(
+        "import os, numpy, safetensors.numpy, z3_lib\n"
+        "assert os.environ['ACCELERATE_DEEPSPEED_CONFIG_FILE']\n"
+        "os.mkdir('out')\n"
+        "tensors = {'weight': numpy.ones(z3_lib.size())}\n"
+        "safetensors.numpy.save_file(tensors, 'out/model.safetensors')\n"
+    )
+    done = zero3(
+        *("bisect", "z3-lib", "--good", "1.1", "--bad", "1.2", "--json", "result.json"),
+        *("--tiny", "--config", "ds.json", "--zero-world-size=1", "--script", "save.py"),
+    )
+    assert done.out.endswith("first bad release: 1.2\n"), done.err
+    assert "empty-tensors" in probes()["1.2"]["reason"]
+    assert not Path("out").exists()

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -113,6 +114,16 @@ def test_a_checkout_is_built_with_its_uncommitted_work_and_left_alone(project):
         assert snapshot(history.folder) == before
         roots.append(environment.root)
     assert roots[0] == roots[2] != roots[1]
+
+
+def test_a_linked_folder_is_built_too_outside_git(project):
+    history = History(project / "export", backend="setuptools")
+    history.commit("first", "")
+    shutil.rmtree(history.folder / ".git")
+    (history.folder / "z3_lib" / "__init__.py").write_text("STATE = 'linked'")
+    (history.folder / "z3_lib").rename(history.folder / "source")
+    (history.folder / "z3_lib").symlink_to("source")
+    assert python(build("old.toml", "./export"), "import z3_lib; print(z3_lib.STATE)") == "linked"
 
 
 def test_a_wheel_is_an_override_too(project):
