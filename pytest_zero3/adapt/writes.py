@@ -1,7 +1,4 @@
-"""Tells the controller which weights files a script writes, and from which of its lines.
-
-In a tiny run it also keeps the script from putting a twin where real weights are.
-"""
+"""Tells the controller which weights files a script writes, and from which of its lines."""
 
 from __future__ import annotations
 
@@ -10,19 +7,17 @@ import os
 import shlex
 import sys
 import weakref
-from pathlib import Path
 from typing import Any
 
+from pytest_zero3.adapt.guard import COMPANIONS, protect
 from pytest_zero3.adapt.journal import callers, patch, script_line, take_first, tell
 from pytest_zero3.adapt.outline import outline
 from pytest_zero3.adapt.plan import Plan
-from pytest_zero3.errors import Zero3Error
 from pytest_zero3.frameworks import engines
 from pytest_zero3.weights.discover import SUFFIXES
 
 #: What these write is a download or a cache, and no work of the script's.
-_CACHING = {"huggingface_hub", "datasets", "triton"}
-_CONFIGS = ("config.json", "adapter_config.json")
+_CACHING = ("huggingface_hub.file_download", "torch.hub", "datasets.", "triton.")
 
 
 def _path(value: object, folder: int | None = None) -> str | None:
@@ -45,49 +40,34 @@ class Watch:
     def wrote(self, path: str | None) -> None:
         if not path or path.startswith(self._plan.scratch):
             return
-        if any(package in _CACHING for package, _ in callers()):
+        if any(str(f.f_globals.get("__name__")).startswith(_CACHING) for _, f in callers()):
             return
-        self._protect(path)
+        protect(self._plan, path)
         models = (model for reference in self._models if (model := reference()) is not None)
         if (outlines := list(map(outline, models))) != self._outlines:
             self._outlines = outlines
             tell("models", outlines=outlines)
         tell("wrote", path=path, line=script_line())
 
-    def _protect(self, path: str | None) -> None:
-        if not (self._plan.tiny and path):
-            return
-        place = Path(path)
-        if place.is_dir() and not place.is_symlink():
-            files = list(place.rglob("*"))
-        else:  # A config is written before the weights, and real ones are lost without theirs.
-            files = list(place.parent.glob("*")) if place.name in _CONFIGS else [place]
-        for file in files:
-            if file.suffix in SUFFIXES and file.is_file() and not self._plan.is_own(file):
-                raise Zero3Error(
-                    f"{file} was there before, and this tiny run would replace or remove it; "
-                    "have the script write to another folder, such as {tmp}"
-                )
-
     def audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event == "open":
             if args[2] & (os.O_WRONLY | os.O_RDWR) and (path := _path(args[0])):
                 if path.endswith(SUFFIXES):
                     self.wrote(path)
-                elif os.path.basename(path) in _CONFIGS:
-                    self._protect(path)
+                elif os.path.basename(path) in COMPANIONS:
+                    protect(self._plan, path)
         elif event == "os.mkdir":
             if (path := _path(args[0], args[2])) and not os.path.lexists(path):
                 tell("made", path=path)
         elif event == "os.rename":
             source, target = _path(args[0], args[2]), _path(args[1], args[3])
+            protect(self._plan, source)
             if source and target and os.path.isdir(source):
-                self._protect(source)
                 tell("moved", source=source, path=target)
             elif target and target.endswith(SUFFIXES):
                 self.wrote(target)
         elif event in ("os.remove", "shutil.rmtree"):
-            self._protect(_path(args[0], args[1] if args[1:] else None))
+            protect(self._plan, _path(args[0], args[1] if args[1:] else None))
         elif event in ("subprocess.Popen", "os.system"):
             self._ran(args[0] if event == "os.system" else args[1])
 

@@ -22,6 +22,7 @@ from pytest_zero3.world import devices
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] SCRIPT [ARGS...]"
+    parser.allow_abbrev = False  # or a script's own --zero would be an ambiguous one of ours
     parser.epilog = (
         "The script runs with your rights. "
         "Exit 0: sound. 1: a fault. 2: it could not be run, or saved nothing."

@@ -12,7 +12,8 @@ from typing import Any
 from pytest_zero3.adapt.plan import Plan
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.frameworks.engines import EngineFacts
-from pytest_zero3.repro.saved import SavedWeights, Writes
+from pytest_zero3.repro.saved import SavedWeights, judge
+from pytest_zero3.repro.written import Writes
 from pytest_zero3.weights import WeightsError
 from pytest_zero3.weights.findings import finding, has_error
 from pytest_zero3.weights.render import render
@@ -50,7 +51,7 @@ class LaunchResult:
     @cached_property
     def saved(self) -> tuple[SavedWeights, ...]:
         """Every set of weights that the script wrote, judged when this is first asked for."""
-        return tuple(self._writes.judge()) if self._writes else ()
+        return tuple(judge(self._writes)) if self._writes else ()
 
     def assert_sound(self) -> None:
         """Fail unless the script ran to its end and saved weights, all of them whole."""

@@ -187,7 +187,11 @@ def test_each_run_has_its_own_output_and_what_was_there_stays(tmp_path):
 @pytest.mark.parametrize(
     ("script", "expected", "words"),
     [
-        ("import sys; print(sys.argv[1:])", 2, ["['--tiny', '-v']", "nothing was saved"]),
+        (
+            "import sys; print(sys.argv[1:])",
+            2,
+            ["['--tiny', '--zero', '--', '-v']", "nothing was saved"],
+        ),
         ("import nonesuch", 2, ["could not be run"]),
         ("import argparse; argparse.ArgumentParser().parse_args()", 2, ["could not be run"]),
         ("import os; 1 / (1 - int(os.environ['RANK']))", 1, ["rank 1 raised ZeroDivisionError"]),
@@ -195,7 +199,8 @@ def test_each_run_has_its_own_output_and_what_was_there_stays(tmp_path):
     ],
 )
 def test_endings(tmp_path, script, expected, words):
-    status, text = run(tmp_path, "--zero-timeout=3", "train.py", "--tiny", "-v", script=script)
+    own = "--tiny", "--zero", "--", "-v"
+    status, text = run(tmp_path, "--zero-timeout=3", "train.py", *own, script=script)
     assert status == expected
     assert all(part in text for part in words)
 

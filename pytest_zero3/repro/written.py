@@ -1,0 +1,116 @@
+"""The weights files that a script wrote, and the folders that it made for them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_zero3.adapt.plan import STAMP, Plan
+from pytest_zero3.errors import Zero3Error
+from pytest_zero3.weights.discover import SUFFIXES, Checkpoint, discover, may_be_weights
+from pytest_zero3.weights.formats.sharded import read_file
+from pytest_zero3.world.records import JobResult
+
+Outline = dict[str, Any]
+
+_ACCELERATE_STATE = re.compile(r"(random_states|custom_checkpoint)_\d+\.pkl")
+
+
+@dataclass(frozen=True)
+class Write:
+    line: tuple[str, int] | None
+    #: The models in training at that moment.
+    outlines: list[Outline]
+
+
+class Writes:
+    """Put together from what the ranks said."""
+
+    def __init__(self, result: JobResult, plan: Plan, tmp: Path) -> None:
+        self._plan, self._tmp = plan, tmp
+        self._writes: dict[Path, Write] = {}
+        self._made = {tmp}
+        moves = []
+        for record in result.ranks:
+            outlines: list[Outline] = []
+            for event in record.events:
+                match event["event"]:
+                    case "models":
+                        outlines = event["outlines"]
+                    case "wrote":
+                        self._writes[Path(event["path"])] = Write(event["line"], outlines)
+                    case "ran":
+                        for path in map(Path, event["paths"]):
+                            self._writes.setdefault(path, Write(event["line"], []))
+                            self._made.add(path)
+                    case "made":
+                        self._made.add(Path(event["path"]))
+                    case "moved":
+                        moves.append((Path(event["source"]), Path(event["path"])))
+        for source, target in moves:
+            self._move(source, target)
+        self._writes = {p: w for p, w in self._writes.items() if plan.is_fresh(p)}
+
+    def _move(self, source: Path, target: Path) -> None:
+        def moved(path: Path) -> Path:
+            return target / path.relative_to(source) if path.is_relative_to(source) else path
+
+        self._writes = {moved(path): write for path, write in self._writes.items()}
+        self._made = set(map(moved, self._made))
+
+    def new_folders(self) -> list[Path]:
+        """The outermost folders that the script made, of those that it wrote weights into."""
+        chains = ([*reversed(path.parents), path] for path in self._writes)
+        tops = (next((each for each in chain if each in self._made), None) for chain in chains)
+        return [top for top in dict.fromkeys(tops) if top and top.is_dir()]
+
+    def set_aside(self, suffix: str, into: Path | None = None) -> dict[Path, Path]:
+        """Rename the new folders, so that the next run neither resumes from them nor mixes in."""
+        moves = {}
+        for folder in self.new_folders():
+            if folder != self._tmp:
+                name = f"{folder.name}{suffix}"
+                places = (
+                    (into or folder.parent) / f"{name}{f'-{n}' * (n > 1)}" for n in range(1, 10**6)
+                )
+                moves[folder] = next(place for place in places if not os.path.lexists(place))
+                shutil.move(folder, moves[folder])
+                self._move(folder, moves[folder])
+        return moves
+
+    def stamp(self) -> None:
+        """Mark a tiny run's files, which a later one may then load or replace."""
+        for file in self._files():
+            with contextlib.suppress(OSError):
+                status = file.stat()
+                os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns // 10**9 * 10**9 + STAMP))
+
+    def _files(self) -> Iterator[Path]:
+        for path in self._writes:
+            yield from filter(Path.is_file, path.rglob("*") if path.is_dir() else [path])
+
+    def checkpoints(self) -> list[Checkpoint]:
+        found: list[Checkpoint] = []
+        for path in [*self.new_folders(), *self._writes]:
+            if _ACCELERATE_STATE.fullmatch(path.name):
+                continue
+            if path.is_file() and path.suffix not in SUFFIXES:  # torch.save takes any name
+                found += [Checkpoint(path, read_file)] * (path not in self._made)
+            elif path.is_dir() or may_be_weights(path):
+                with contextlib.suppress(Zero3Error):
+                    found += discover(path)
+        # The hub's cache may be inside an output folder.
+        own = (each for each in found if "/models--" not in str(each.path))
+        return list({each.path: each for each in own}.values())
+
+    def write_of(self, found: Checkpoint) -> Write | None:
+        """For an index or a folder of rank files, that of a file beside or in it."""
+        near = (w for p, w in self._writes.items() if p.parent == found.folder)
+        above = (w for p, w in self._writes.items() if found.path.is_relative_to(p))
+        return self._writes.get(found.path) or next(near, None) or next(above, None)
