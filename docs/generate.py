@@ -67,7 +67,8 @@ def cpu():
             "\nTo test the race that `wait-for-gathers` avoids, mark a test with"
             '\n`@pytest.mark.zero_without_shim("wait-for-gathers")`.\n',
             "DeepSpeed refuses fp16 on most CPUs, and an optimizer named in its config is compiled"
-            "\non first use. Use bf16 or fp32, and torch's optimizers.\n",
+            "\non first use. In a `zero_world` test, use bf16 or fp32 and torch's optimizers."
+            "\nScripts get [further adaptations](run.md#what-is-adapted).\n",
         ]
     )
 
