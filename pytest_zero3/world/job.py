@@ -40,6 +40,7 @@ class Job:
         self._ranks = [RankRecord(rank, output_limit) for rank in range(torchrun.size)]
         self._result = JobResult(self._ranks)
         self._began: float | None = None
+        self._last_ending = 0.0
         self._abandoned = False
 
     def run(self, job: Message) -> JobResult:
@@ -63,7 +64,7 @@ class Job:
         return bool(condition())
 
     def _hear(self, record: RankRecord, message: Message, now: float) -> None:
-        troubled = False
+        troubled, was_over = False, record.over
         match message["kind"]:
             case "output":
                 if not self._console.show(record.rank, message["text"]):
@@ -104,6 +105,8 @@ class Job:
                 self._result.fault, self._abandoned = Fault("Crash", message["text"]), True
             case "cannot_fork":
                 self._result.cannot_fork, self._abandoned = message["text"], True
+        if record.over and not was_over:
+            self._last_ending = now
         if troubled and record.trouble_time is None:
             record.trouble_time = now
 
@@ -145,9 +148,16 @@ class Job:
         return elapsed > GRACE
 
     def _stalled(self, now: float, seconds: float) -> bool:
-        """Whether every rank has finished, or has stood still in a collective for so long."""
+        """Whether every rank has finished, or has stood still in a collective for so long.
+
+        Waiting for a slow rank does not count: its finishing may have just ended that wait.
+        """
         return all(
-            record.over or (_still_for(record, now) >= seconds and _waits_idly(record))
+            record.over
+            or (
+                min(_still_for(record, now), record.beat_time - self._last_ending) >= seconds
+                and _waits_idly(record)
+            )
             for record in self._ranks
         )
 

@@ -57,6 +57,7 @@ def test_gpt2_loses_a_key_and_its_weights_are_never_fetched(tmp_path):
     status, text = run(
         *(tmp_path, "--tiny", "--config", folder / "ds_config.json", folder / "train.py", "."),
         HF_HUB_CACHE=str(tmp_path / "hub"),
+        HF_HUB_OFFLINE="0",  # tests/weights turns it on for the whole session
     )
     assert status == 1
     assert "keys:  lm_head.weight" in text

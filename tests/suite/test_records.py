@@ -40,7 +40,7 @@ def test_a_bug_is_required_only_in_its_own_scenarios_on_measured_versions():
     ]
     assert strictness("test_any_lora_is_saved[zero3-ws2]", "modules-to-save-empty") == [False]
     assert strictness("test_adapter_save[lora-zero3-ws2]", "modules-to-save-empty") == []
-    assert strictness("test_from_pretrained[experts-zero3-ws2]", "experts-not-loaded") == [
+    assert strictness("test_trl_save[grpo_lora-zero3-ws2]", "generation-breaks-the-trace") == [
         True,
         False,
     ]

@@ -62,6 +62,8 @@ def test_slow_is_no_deadlock(zero_world):
     if zero_world.rank == 1:
         time.sleep(4)
     zero_world.barrier()
+    if zero_world.rank == 0:  # so rank 1 finishes while the last word from here is "waiting"
+        time.sleep(0.3)
 
 def test_only_loopback(zero_world):
     zero_world.barrier()
