@@ -60,7 +60,7 @@ def test_save_on_rank_0(zero_world, then):
 
 def test_slow_is_no_deadlock(zero_world):
     if zero_world.rank == 1:
-        time.sleep(4)
+        time.sleep(4.12)  # between two heartbeats
     zero_world.barrier()
     if zero_world.rank == 0:  # so rank 1 finishes while the last word from here is "waiting"
         time.sleep(0.3)
