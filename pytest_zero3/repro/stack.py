@@ -48,12 +48,13 @@ class _Floor(NamedTuple):
 
     first: Version
     stand_in: Version
+    #: A day by which `first` was out.
     day: datetime.date
 
 
 _FLOORS = {
-    "deepspeed": _Floor(Version("0.16.2"), Version("0.16.4"), datetime.date(2025, 2, 20)),
-    "accelerate": _Floor(Version("1.1"), Version("1.1.0"), datetime.date(2024, 11, 1)),
+    "deepspeed": _Floor(Version("0.16"), Version("0.16.4"), datetime.date(2024, 11, 27)),
+    "accelerate": _Floor(Version("1.0.1"), Version("1.1.0"), datetime.date(2024, 10, 13)),
     "lightning": _Floor(Version("2.2"), Version("2.2.0"), datetime.date(2024, 2, 8)),
     "bitsandbytes": _Floor(Version("0.48"), Version("0.48.2"), datetime.date(2025, 10, 29)),
 }
