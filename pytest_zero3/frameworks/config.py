@@ -52,15 +52,19 @@ def build_config(stage: int, overrides: Mapping[str, Any]) -> dict[str, Any]:
     return config
 
 
+def parse_config(text: str) -> dict[str, Any]:
+    """It may have comments, spare commas and a label before it. Raises ``ValueError``."""
+    config = pasted.loose_json(re.sub(r"\A(\s*)\w[\w ]*[=:](?=\s*\{)", r"\1", text))
+    if not isinstance(config, dict):
+        raise ValueError("it is not an object in braces")
+    return config
+
+
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A config file, which may have comments, spare commas, and a fence or label around it."""
     try:
-        text = re.sub(r"\A(\s*)[\w ]+[=:](?=\s*\{)", r"\1", pasted.unfenced(pasted.read(path)))
-        if not isinstance(config := pasted.loose_json(text), dict):
-            raise ValueError("it is not an object in braces")
+        return parse_config(pasted.unfenced(pasted.read(path)))
     except ValueError as error:
         raise Zero3Error(f"{path}: {error}; give a DeepSpeed config as JSON") from None
-    return config
 
 
 def adopt_config(stage: int, given: Mapping[str, Any] | str | Path | None) -> dict[str, Any]:

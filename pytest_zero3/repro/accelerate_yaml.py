@@ -8,6 +8,8 @@ from typing import Any
 
 from pytest_zero3.pasted import unique
 
+LIMIT = 10_000
+
 _BOOLEAN = "true|false"
 #: The keys that belong under ``deepspeed_config``, and the values that each may have.
 _NESTED = {
@@ -40,6 +42,8 @@ def read(text: str) -> dict[str, str]:
     before, listed, rest = text.partition("default config:\n")
     if listed:
         text = "\n" * (before.count("\n") + 1) + re.sub(r"(?m)^[ \t]*- ", "", rest)
+    if len(text.strip()) > LIMIT:
+        raise ValueError(f"it is over the limit of {LIMIT:,} characters for YAML")
     try:
         content = _parse(text)
     except ValueError:

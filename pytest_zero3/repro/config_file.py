@@ -12,7 +12,7 @@ from typing import Any
 
 from pytest_zero3 import pasted
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.frameworks.config import read_config
+from pytest_zero3.frameworks.config import parse_config, read_config
 from pytest_zero3.repro import accelerate_yaml
 
 #: What ``accelerate launch`` calls each setting in the environment of a rank.
@@ -29,7 +29,7 @@ _VARIABLES = {
 }
 _DEEPSPEED_KEYS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
 _LOOKS_LIKE_JSON = re.compile(
-    r"(?:\s|(?://|#)[^\n]*\n|/\*(?:[^*]|\*(?!/))*\*/)*(?:[\w ]+[=:]\s*)?\{"
+    r"(?:\s|(?://|#)[^\n]*\n|/\*(?:[^*]|\*(?!/))*\*/)*(?:\w[\w ]*[=:]\s*)?\{"
 )
 
 
@@ -103,7 +103,7 @@ def load(given: str | os.PathLike[str] | Mapping[str, Any] | None, cwd: Path) ->
         if not text.strip():
             raise ValueError("it is empty")
         if _LOOKS_LIKE_JSON.match(text) and not re.match(r"\s*deepspeed_config\s*:", text):
-            content = read_config(path)
+            content = parse_config(text)
             if "deepspeed_config" not in content:
                 return ConfigFile(str(given), _checked(content, given), sources=(path,))
             settings = accelerate_yaml.settings_of(content)

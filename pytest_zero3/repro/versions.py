@@ -20,9 +20,9 @@ _ALIASES = {"pytorch": "torch"}
 _VERSION = r"v?(\d+(?:\.\d+)+(?:\.?(?:a|b|rc|dev|post)\d*)*)(?:\+[\w.]+)?"
 _NAMES = "|".join(name.replace("-", "[-_ ]") for name in (*KNOWN, *_ALIASES))
 _IN_PROSE = re.compile(
-    rf"(?<![\w/.-])({_NAMES})(?:\[[\w,-]+\])?(?:[\s`*'\"]|\.__version__)*"
+    rf"(?<![\w/.-])({_NAMES})(?:\[[\w,-]+\])?(?:[\s`*'\"]|\.__version__){{0,9}}"
     rf"(?:version|info|is|was)?(?: \([^)]*\))?"
-    rf"(?:[\s`*'\":=@(|-]|\.{{3,}}){{0,80}}{_VERSION}(?![\w]|\.\d)",
+    rf"[\s`*'\":=@(|-]{{0,20}}{_VERSION}(?![\w]|\.\d)",
     re.IGNORECASE,
 )
 _LISTED = re.compile(
@@ -68,7 +68,7 @@ def read(text: str) -> Versions:
 
 
 def _mentions(text: str) -> Iterator[tuple[int, str, str]]:
-    lines = [re.sub(r"[ \t]+", " ", line)[:_LONGEST_LINE] for line in text.split("\n")]
+    lines = [re.sub(r"(?:[ \t]|\.{3,})+", " ", line)[:_LONGEST_LINE] for line in text.split("\n")]
     for number, line in enumerate(lines, 1):
         line = _NOT_A_VERSION.sub("", line)
         if known := _IN_PROSE.findall(line):

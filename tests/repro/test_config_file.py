@@ -111,6 +111,7 @@ def test_yaml_may_point_to_json_on_the_reporters_disk(load, tmp_path):
         ("zero_optimization:\n  stage: 3", "written as YAML"),
         ("a: &a [1]\nb: [*a, *a]", "aliases"),
         ('{"a": ' * 100_000, "nested too deeply"),
+        ("[" * 300_000, "characters for YAML"),
         (" " * (pasted.LIMIT + 1), "over the limit"),
     ],
     ids=lambda value: value[:20],

@@ -24,6 +24,7 @@ def read(text):
         "- `peft` version: 0.15.0\n- PyTorch version (accelerator?): 2.6.0 (CUDA)",
         "peft info ........... 0.15.0, unknown\ntorch version ....... 2.6.0+cu124\n"
         "deepspeed wheel compiled w. ...... torch 2.4, cuda 12.1",
+        f"peft 0.15.0 torch 2.6.0\ndeepspeed info {'.' * 200} unknown",
         "With deepspeed zero3 on PEFT v0.15.0 and torch 2.6.0.",
         "| peft | 0.15.0 |\n| **torch** | 2.6.0 |",
         "peft 0.15.0 torch 2.6.0\n#- PyTorch Lightning Version (e.g., 1.5.0):",
