@@ -21,6 +21,7 @@ Config = dict[str, Any]
 _MICRO, _ACCUMULATION = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 _THRESHOLDS = ("stage3_param_persistence_threshold", "param_persistence_threshold")
 _BUCKETS = ("reduce_bucket_size", "allgather_bucket_size")
+_FORCE_CPU_ADAM = "zero_force_ds_cpu_optimizer"
 _TINY_BUCKET = 1_000_000
 
 
@@ -44,6 +45,7 @@ def _restage(plan: Plan, config: Config) -> None:
         for key, value in list(_zero(config).items()) if plan.stage < 3 else ():
             if key.startswith("stage3_") and value == "auto" and "gather" not in key:
                 del _zero(config)[key]
+                note('"auto" values for stage 3 are dropped')
         note(f"ZeRO stage {plan.stage} in place of the config's {stage}")
 
 
@@ -102,7 +104,10 @@ def _fit_tiny(zero: Config) -> None:
 
 
 def _fit_cpu(config: Config) -> None:
-    config["zero_force_ds_cpu_optimizer"] = False  # `optimizers` replaces that optimizer
+    offloaded = (_zero(config).get("offload_optimizer") or {}).get("device", "none") != "none"
+    if (offloaded or _zero(config).get("cpu_offload")) and config.get(_FORCE_CPU_ADAM, True):
+        config[_FORCE_CPU_ADAM] = False
+        note(f"{_FORCE_CPU_ADAM} false, as that optimizer needs a compiler")
     for part in ("offload_optimizer", "offload_param"):
         if isinstance(offload := _zero(config).get(part), dict) and offload.get("pin_memory"):
             offload["pin_memory"] = False
@@ -147,7 +152,8 @@ def _for_lightning(plan: Plan) -> None:
         elif plan.config and plan.config_name:
             note(f"{plan.config_name} in place of the config that Lightning would make")
             kwargs["config"] = _without_auto(plan.config)
-            kwargs["config"].pop(_ACCUMULATION, None)  # Lightning refuses it in a config
+            if kwargs["config"].pop(_ACCUMULATION, None):
+                note(f"{_ACCUMULATION} is dropped, as Lightning refuses it in a config")
         wrapped(*args, **kwargs)
         _restage(plan, self.config)
 

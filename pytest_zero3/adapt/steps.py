@@ -53,9 +53,8 @@ def _small_and_private(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
         _lower(settings, name, 1)
     if self.push_to_hub:
         _change(settings, "push_to_hub", False)
-    if self.report_to not in (None, "none", ["none"], []):
+    if self.report_to not in ("none", ["none"], []):
         _change(settings, "report_to", "none")
-    self.report_to = "none"
     wrapped(*args, **kwargs)
 
 
