@@ -9,6 +9,7 @@ from packaging.requirements import Requirement
 
 from pytest_zero3.errors import Zero3Error
 
+#: The libraries whose versions are always shown.
 LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate", "peft", "trl", "lightning")
 
 

@@ -11,7 +11,7 @@ import inspect
 import os
 from typing import Any
 
-from pytest_zero3.adapt.journal import called_by_script, note, patch, take_first
+from pytest_zero3.adapt.journal import TRAINING_ARGUMENTS, called_by_script, note, patch, take_first
 from pytest_zero3.adapt.plan import Plan
 from pytest_zero3.frameworks.config import read_config
 from pytest_zero3.frameworks.shims import LIGHTNING_STRATEGIES
@@ -128,7 +128,7 @@ def _for_accelerate(plan: Plan) -> None:
         wrapped(*args, **kwargs)
 
     patch("accelerate.utils.dataclasses", "DeepSpeedPlugin.__post_init__")(takes_dict)
-    patch("transformers.training_args", "TrainingArguments.__post_init__")(takes_dict)
+    patch(*TRAINING_ARGUMENTS)(takes_dict)
 
     @patch("accelerate.utils.deepspeed", "HfDeepSpeedConfig.set_stage_and_offload")
     def reads_stage(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:

@@ -7,11 +7,9 @@ takes the same branches as it did for the reporter.
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import re
 import time
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -34,7 +32,7 @@ class _Event:
         return (end._time - self._time) * 1000
 
 
-def _answers() -> dict[str, Callable[[], object]]:
+def _answers() -> dict[str, object]:
     properties = SimpleNamespace(name="CPU", total_memory=_MEMORY, major=8, minor=0)
     constants: dict[str, object] = {
         "is_available is_bf16_supported": True,
@@ -49,12 +47,7 @@ def _answers() -> dict[str, Callable[[], object]]:
         "mem_get_info": (_MEMORY, _MEMORY),
         "device": contextlib.nullcontext(),
     }
-    answers = {
-        name: functools.partial(lambda value: value, value)
-        for names, value in constants.items()
-        for name in names.split()
-    }
-    return {**answers, "Event": _Event}
+    return {name: value for names, value in constants.items() for name in names.split()}
 
 
 def _answer_script(torch: Any) -> None:
@@ -63,18 +56,18 @@ def _answer_script(torch: Any) -> None:
 
     class Answering(type(torch.cuda)):  # type: ignore[misc]
         def __getattribute__(self, name: str) -> Any:
-            if name in answers and called_by_script():
+            if (name in answers or name == "Event") and called_by_script():
                 note(f"torch.cuda.{name} is answered without a GPU")
-                return lambda *args, **kwargs: answers[name]()
+                return lambda *args, **kwargs: _Event() if name == "Event" else answers[name]
             return super().__getattribute__(name)
 
     torch.cuda.__class__ = Answering
 
 
 def _redirect_devices(torch: Any) -> None:
-    def on_cpu(value: Any, may_be_index: bool = True) -> Any:
+    def on_cpu(value: Any) -> Any:
         named = isinstance(value, str | torch.device) and _CUDA.fullmatch(str(value))
-        if named or (may_be_index and type(value) is int):
+        if named or type(value) is int:
             note("CUDA devices are the CPU")
             return torch.device("cpu")
         return value

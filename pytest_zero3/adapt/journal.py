@@ -16,6 +16,11 @@ from pytest_zero3.libraries import LIBRARIES
 #: Called with the original, its instance or class, and the arguments, as wrapt does.
 Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 
+#: Where every Trainer's arguments pass, for `patch`.
+TRAINING_ARGUMENTS = "transformers.training_args", "TrainingArguments.__post_init__"
+#: The first parameter of each ``from_pretrained``, for `take_first`.
+MODEL_NAME = "pretrained_model_name_or_path"
+
 _senders: dict[int, Callable[..., object]] = {}
 _noted: set[str] = set()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from wrapt import register_post_import_hook
 
-from pytest_zero3.adapt.journal import note, patch
+from pytest_zero3.adapt.journal import TRAINING_ARGUMENTS, note, patch
 
 _CLASSES = {
     "deepspeed.ops.adam.fused_adam": "FusedAdam",
@@ -41,7 +41,7 @@ def install() -> None:
     for module, name in _CLASSES.items():
         register_post_import_hook(functools.partial(_replace, name), module)
 
-    @patch("transformers.training_args", "TrainingArguments.__post_init__")
+    @patch(*TRAINING_ARGUMENTS)
     def choose(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
         if _NEEDS_GPU.search(name := str(getattr(self.optim, "value", self.optim))):
             self.optim = "adamw_torch"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from pytest_zero3.adapt.journal import called_by_script, note, patch
+from pytest_zero3.adapt.journal import TRAINING_ARGUMENTS, called_by_script, note, patch
 
 LIGHTNING_TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 _FABRICS = ("lightning.fabric.fabric", "lightning_fabric.fabric")
@@ -29,7 +29,7 @@ def install(device: str) -> None:
     for module in LIGHTNING_TRAINERS:
         patch(module, "Trainer.__init__")(lightning)
     if device == "cpu":
-        patch("transformers.training_args", "TrainingArguments.__post_init__")(_training_arguments)
+        patch(*TRAINING_ARGUMENTS)(_training_arguments)
         for name in ("from_pretrained", "_from_config"):
             patch("transformers.modeling_utils", f"PreTrainedModel.{name}")(_model_arguments)
 

@@ -8,12 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pytest_zero3.adapt.journal import note, patch, take_first
+from pytest_zero3.adapt.journal import MODEL_NAME, note, patch, take_first
 from pytest_zero3.adapt.plan import Plan
 from pytest_zero3.tiny.models import small_config
 from pytest_zero3.tiny.tokenizer import build_tokenizer
 
-_NAME = "pretrained_model_name_or_path"
 _TOKENIZERS = {
     "transformers.models.auto.tokenization_auto": "AutoTokenizer",
     "transformers.models.auto.processing_auto": "AutoProcessor",
@@ -37,14 +36,14 @@ def install(plan: Plan) -> None:
         return folder
 
     def from_folder(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        name, args = take_first(args, kwargs, _NAME)
+        name, args = take_first(args, kwargs, MODEL_NAME)
         if str(name) in plan.models:
             name = folder_of(str(name))
             kwargs.pop("subfolder", None)
         return wrapped(name, *args, **kwargs)
 
     def tokenizer(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        name, args = take_first(args, kwargs, _NAME)
+        name, args = take_first(args, kwargs, MODEL_NAME)
         if str(name) not in plan.models:
             return wrapped(name, *args, **kwargs)
         made = build_tokenizer()

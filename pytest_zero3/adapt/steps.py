@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_zero3.adapt.journal import note, patch
+from pytest_zero3.adapt.journal import TRAINING_ARGUMENTS, note, patch
 from pytest_zero3.adapt.placement import LIGHTNING_TRAINERS
 from pytest_zero3.adapt.plan import Plan
 
 #: A twin keeps the vocabulary, so its logits take as much memory per token as the real model's.
 MAX_TOKENS = 128
 
-_ARGUMENTS = "transformers.training_args", "TrainingArguments.__post_init__"
 _LENGTHS = ("max_length", "max_seq_length", "max_completion_length")
 _BATCH = (
     "per_device_train_batch_size",
@@ -23,7 +22,7 @@ _PER_TOKEN = {"input_ids", "attention_mask", "labels", "position_ids", "token_ty
 
 def install(plan: Plan) -> None:
     if plan.tiny:
-        patch(*_ARGUMENTS)(_small_and_private)
+        patch(*TRAINING_ARGUMENTS)(_small_and_private)
         patch("transformers.trainer", "Trainer._prepare_inputs")(_short_inputs)
         patch("huggingface_hub.hf_api", "HfApi.create_commit")(_no_upload)
     if plan.steps:
@@ -74,7 +73,7 @@ def _no_upload(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
 
 
 def _cap_trainer(steps: int) -> None:
-    @patch(*_ARGUMENTS)
+    @patch(*TRAINING_ARGUMENTS)
     def cap(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
         settings = vars(self)
         if not 0 < self.max_steps <= steps:

@@ -15,14 +15,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_zero3.adapt.journal import note, patch, take_first
+from pytest_zero3.adapt.journal import MODEL_NAME, note, patch, take_first
 from pytest_zero3.adapt.plan import Plan
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.tiny.shrink import shrink
 
 MAX_PARAMETERS = 200_000_000
 
-_NAME = "pretrained_model_name_or_path"
 _HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only", "proxies")
 #: These choose among the real model's files.
 _FILE_OPTIONS = ("revision", "subfolder", "variant", "use_safetensors", "from_tf", "from_flax")
@@ -37,14 +36,14 @@ def install(plan: Plan) -> None:
 
     @patch("transformers.configuration_utils", "PretrainedConfig.get_config_dict")
     def config(wrapped: Any, cls: Any, args: Any, kwargs: Any) -> Any:
-        name, args = take_first(args, kwargs, _NAME)
+        name, args = take_first(args, kwargs, MODEL_NAME)
         values, rest = wrapped(name, *args, **kwargs)
         real = values and str(name) not in plan.models and not is_own(name, kwargs)
         return shrink(values) if real else values, rest
 
     @patch("transformers.modeling_utils", "PreTrainedModel.from_pretrained")
     def model(wrapped: Any, cls: Any, args: Any, kwargs: Any) -> Any:
-        name, args = take_first(args, kwargs, _NAME)
+        name, args = take_first(args, kwargs, MODEL_NAME)
         if name is None:
             return wrapped(name, *args, **kwargs)
         if base := _base_of_adapter(Path(name)):

@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from pytest_zero3 import __version__
 from pytest_zero3.bisect.result import Finding, Result, Suspect
-from pytest_zero3.stacks.spec import LIBRARIES
+from pytest_zero3.libraries import LIBRARIES
 from pytest_zero3.stacks.text import markdown_block, markdown_table, markdown_text, plain
 
 FORMAT = "pytest-zero3-bisect"

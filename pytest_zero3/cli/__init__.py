@@ -10,7 +10,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from pytest_zero3 import __version__
@@ -22,6 +22,18 @@ COMMANDS = {
     "run": "run a bug report's script, without GPUs if need be, and check what it saved",
     "bisect": "find the release or commit that broke, or fixed, a test",
 }
+
+
+def add_with_option(add: Callable[..., object]) -> None:
+    """Given the ``add_argument`` of a parser or of a group."""
+    add(
+        "--with",
+        dest="overrides",
+        action="append",
+        default=[],
+        metavar="REQUIREMENT",
+        help="replace or add a package: peft==0.15.1, ./peft or 'NAME @ URL'",
+    )
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_zero3.cli import add_with_option
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.stacks import arguments, environment, files, matrix, results, runner
 from pytest_zero3.stacks.cache import Cache
@@ -41,14 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a stack to run (default: all in FILE, or every dated shipped stack)",
     )
-    add(
-        "--with",
-        dest="overrides",
-        action="append",
-        default=[],
-        metavar="REQUIREMENT",
-        help="replace or add a package: peft==0.15.1, ./peft or 'NAME @ URL'",
-    )
+    add_with_option(add)
     add("-v", "--verbose", action="store_true", help="show pytest's output and build logs")
     outputs = parser.add_argument_group("files to write")
     for name, (_, meaning) in _OUTPUTS.items():

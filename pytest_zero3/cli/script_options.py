@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pytest_zero3 import settings
+from pytest_zero3.cli import add_with_option
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.repro import config_file
 from pytest_zero3.repro.options import TINY_STEPS, Options, parse_models
@@ -23,14 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("versions").add_argument
     add("--versions", type=Path, metavar="FILE", help="any text that names the versions to use")
     add("--stack", metavar="NAME", help="a stack or its file (default: the versions installed)")
-    add(
-        "--with",
-        dest="overrides",
-        action="append",
-        default=[],
-        metavar="REQUIREMENT",
-        help="replace or add a package: peft==0.15.1, ./peft or 'NAME @ URL'",
-    )
+    add_with_option(add)
     add = parser.add_argument_group("the script's world").add_argument
     add("--config", metavar="FILE", help="a DeepSpeed JSON or an accelerate YAML")
     add("--tiny", action="store_true", help="small random twins of the models, and few steps")

@@ -35,7 +35,7 @@ class SavedWeights:
 def judge(writes: Writes) -> Iterator[SavedWeights]:
     for found in writes.checkpoints():
         write = writes.write_of(found)
-        reference = _reference(found, write.outlines) if write else None
+        reference = _reference(found, write.outlines) if write and write.outlines else None
         result = Judge(reference, scan=True).result(found, compare=True, needed=found.is_standard)
         is_guess = found.path.is_file() and found.path.suffix not in (*SUFFIXES, ".json")
         if result and not (result.error and is_guess):

@@ -16,10 +16,11 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
+from pytest_zero3.libraries import LIBRARIES
 from pytest_zero3.stacks import distributions, layout, resolve, uv, wheels
 from pytest_zero3.stacks.cache import Cache, digest
 from pytest_zero3.stacks.distributions import PLUGIN, Distribution
-from pytest_zero3.stacks.spec import INSTALLED, LIBRARIES, BuildError, Override, Pin, Stack
+from pytest_zero3.stacks.spec import INSTALLED, BuildError, Override, Pin, Stack
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,6 @@ from packaging.utils import canonicalize_name
 
 from pytest_zero3.errors import Zero3Error
 
-#: The libraries whose versions are always shown.
-LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate", "peft", "trl", "lightning")
-
 
 class BuildError(Zero3Error):
     """A stack could not be resolved or built. `log` is the whole output of the tool that failed."""

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 
 from pytest_zero3.world.wire import Message
 
-PHASES = ("setup", "call", "teardown")
-
 
 class Output:
     """Text of bounded size: past ``limit`` characters, the middle is left out."""

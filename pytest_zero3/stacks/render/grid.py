@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_zero3.libraries import LIBRARIES
 from pytest_zero3.stacks.results import StackResult
-from pytest_zero3.stacks.spec import LIBRARIES
 from pytest_zero3.stacks.text import first_line
 
 World = tuple[int | None, int | None]
