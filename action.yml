@@ -43,12 +43,16 @@ runs:
         PYTHON: ${{ steps.python.outputs.python-path }}
         TORCH_VERSION: ${{ inputs.torch-version }}
       run: |
+        # In a container or on a self-hosted runner, this Python cannot find its library by itself.
+        export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+        echo "libraries=$LD_LIBRARY_PATH" >> "$GITHUB_OUTPUT"
         folder=$(mktemp -d "$RUNNER_TEMP/zero3.XXXXXX")
         echo "folder=$folder" >> "$GITHUB_OUTPUT"
         bash "$GITHUB_ACTION_PATH/.github/scripts/install.sh" "$folder/venv"
     - shell: bash
       env:
         FOLDER: ${{ steps.install.outputs.folder }}
+        LD_LIBRARY_PATH: ${{ steps.install.outputs.libraries }}
         INPUT_FILE: ${{ inputs.file }}
         INPUT_STACK: ${{ inputs.stack || (inputs.file == '' && 'current') || '' }}
         INPUT_WITH: ${{ inputs.with }}
@@ -57,7 +61,8 @@ runs:
         "$FOLDER/venv/bin/python" "$GITHUB_ACTION_PATH/.github/scripts/from_inputs.py" \
           matrix "$FOLDER/results"
     - if: ${{ !cancelled() && inputs.artifact != '' && steps.install.outcome == 'success' }}
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v6
       with:
-        name: ${{ inputs.artifact }}
+        # A name may be used once in a run, so the jobs of a matrix number the default one.
+        name: ${{ inputs.artifact == 'zero3-results' && strategy.job-total > 1 && format('zero3-results-{0}', strategy.job-index) || inputs.artifact }}
         path: ${{ steps.install.outputs.folder }}/results

@@ -1,6 +1,8 @@
 """Test, on real torchrun worlds, that what DeepSpeed ZeRO saved is whole.
 
 Every pytest run imports this package, so the public names load on first use.
+
+Hosts import it before they start pytest, which would warn of that but for PYTEST_DONT_REWRITE.
 """
 
 from __future__ import annotations

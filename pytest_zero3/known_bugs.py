@@ -52,9 +52,16 @@ class KnownBug:
             and all(map(libraries.satisfied, self.affected))
         )
 
+    def explains(self, error: Mapping[str, str]) -> bool:
+        """Whether an error, given by its ``type`` and ``message``, is this bug's failure."""
+        return bool(re.search(self.failure, f"{error['type']}: {error['message']}", re.DOTALL))
+
     def may_be_fixed(self) -> bool:
-        """Whether something newer is installed than any release that it was seen on."""
-        return any(
+        """Whether something newer is installed than any release that it was seen on.
+
+        So is a pre-release, which may be from before or after the fix.
+        """
+        return any(map(libraries.is_prerelease, self.affected)) or any(
             (found := libraries.version(name)) and Version(Version(found).public) > Version(seen)
             for name, seen in self.last_seen.items()
         )
@@ -65,12 +72,11 @@ def _attach(report: pytest.TestReport, bug: KnownBug, status: str) -> None:
     vars(report)["zero3_bug"] = {name: getattr(bug, name) for name in names} | {"status": status}
 
 
-def judge(report: pytest.TestReport, bugs: Sequence[KnownBug], where: Where) -> None:
+def judge(report: pytest.TestReport, bugs: Sequence[KnownBug]) -> None:
     """Turn a known failure into an expected one, and the lack of it into a failure."""
-    bugs = [bug for bug in bugs if bug.applies(where)]
     if report.failed and (error := getattr(report, "zero3_error", None)):
         for bug in bugs:
-            if re.search(bug.failure, f"{error['type']}: {error['message']}", re.DOTALL):
+            if bug.explains(error):
                 report.outcome, report.wasxfail = "skipped", f"known bug {bug.id}: {bug.title}"
                 _attach(report, bug, "present")
                 return

@@ -6,6 +6,7 @@ from functools import cache
 from importlib import metadata
 
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from pytest_zero3.errors import Zero3Error
 
@@ -28,7 +29,19 @@ def installed() -> dict[str, str]:
 def satisfied(requirement: str) -> bool:
     wanted = Requirement(requirement)
     found = version(wanted.name)
-    return found is not None and wanted.specifier.contains(found, prereleases=True)
+    # By PEP 440, 5.0.0rc1 is neither <5 nor >=5. Here it is below, as it came before.
+    return found is not None and all(
+        Version(found) < Version(each.version)
+        if each.operator == "<"
+        else each.contains(found, prereleases=True)
+        for each in wanted.specifier
+    )
+
+
+def is_prerelease(requirement: str) -> bool:
+    """Whether the package that it names is installed from a commit or a release candidate."""
+    found = version(Requirement(requirement).name)
+    return found is not None and Version(found).is_prerelease
 
 
 def lack(requirement: str) -> str | None:

@@ -84,6 +84,7 @@ class ZeroLaunch:
             result = pool.run_script(self.size, timeout or self._timeout, job)
         self._controller.note(result, own_versions=environment is None)
         launch = conclude(job, result)
+        _ = launch.saved  # now, before another launch can write to the same files
         for text in launch.adaptations:
             print(f"adapted: {text}")
         if launch.failure and check:

@@ -15,7 +15,7 @@ from pytest_zero3.errors import Zero3Error
 from pytest_zero3.frameworks import accelerate, deepspeed, lightning, transformers
 from pytest_zero3.frameworks.config import adopt_config, build_config
 from pytest_zero3.tiny.data import default_loss
-from pytest_zero3.weights import snapshot
+from pytest_zero3.weights import snapshots
 from pytest_zero3.world.rank import FOLDER_VARIABLE
 
 Config = Mapping[str, Any]
@@ -73,7 +73,7 @@ class ZeroWorld:
 
     def full_state_dict(self, model_or_engine: Any) -> Mapping[str, torch.Tensor]:
         """Whole copies of all weights, on every rank, gathered without any saver's code."""
-        return snapshot(model_or_engine)
+        return snapshots.take(model_or_engine, on_all_ranks=True)
 
     def accelerator(self, config: Config | None = None, **kwargs: Any) -> Any:
         """An ``accelerate.Accelerator``. It also takes ``DeepSpeedPlugin``'s arguments."""

@@ -15,9 +15,9 @@ TAG = "ZERO3_TEST_SESSION"
 
 
 class Session:
-    """``pytest ARGS`` over the given files, started at once."""
+    """``pytest ARGS`` over the given files, started at once. ``prefix`` is a command to run it."""
 
-    def __init__(self, folder, *args, files=None, report="report.json", env=None):
+    def __init__(self, folder, *args, files=None, report="report.json", env=None, prefix=()):
         for name, text in (files or {}).items():
             (folder / name).write_text(textwrap.dedent(text))
         self.folder, self._report, self._tag = folder, folder / report, uuid.uuid4().hex
@@ -26,6 +26,7 @@ class Session:
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [
+                    *prefix,
                     *(sys.executable, "-m", "pytest", f"--zero-report={report}"),
                     *(f"--basetemp={folder / ('tmp-' + report)}", *map(str, args)),
                 ],

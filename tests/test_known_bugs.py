@@ -1,5 +1,6 @@
 import pytest
 
+from pytest_zero3 import KnownBug, libraries
 from tests.sessions import Session
 
 TESTS = """
@@ -79,3 +80,10 @@ def test_runxfail_ignores_the_records(session):
         "test_fails_as_known": "failed",
         "test_passes_on_a_measured_release": "passed",
     }
+
+
+@pytest.mark.parametrize("found", ["5.3.0.dev0", "5.3.0rc1"])
+def test_a_prerelease_comes_before_its_release_and_may_have_the_fix(monkeypatch, found):
+    monkeypatch.setattr(libraries, "version", lambda name: found)
+    assert (libraries.satisfied("a>=5,<5.3"), libraries.satisfied("a>=5.3")) == (True, False)
+    assert KnownBug(id="", title="", advice="", affected=["a<5.3"], failure="").may_be_fixed()

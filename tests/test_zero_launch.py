@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_zero3 import WeightsError, assert_full_shapes
+from pytest_zero3 import WeightsError, Zero3Error, assert_full_shapes
 
 pytestmark = pytest.mark.zero(stage=3, world_size=2)
 
@@ -124,3 +124,23 @@ def test_a_report_becomes_a_regression_test(zero_launch):
 def test_a_script_that_saves_nothing_is_not_sound(zero_launch, script):
     with pytest.raises(WeightsError, match="nothing-saved"):
         zero_launch(script("")).assert_sound()
+
+
+def test_each_launch_is_judged_by_its_own_files_and_needs_zero(zero_launch, script, tmp_path):
+    path = script(
+        """
+        import os, sys, numpy, safetensors.numpy
+        if os.environ["RANK"] == "0":
+            safetensors.numpy.save_file({"weight": numpy.ones(int(sys.argv[1]))}, sys.argv[2])
+        """
+    )
+    broken, whole = (zero_launch(path, size, tmp_path / "a.safetensors") for size in (0, 3))
+    with pytest.raises(WeightsError, match="empty-tensors"):
+        broken.assert_sound()
+    with pytest.raises(Zero3Error, match="DeepSpeed never ran"):
+        whole.assert_sound()
+
+
+def test_a_rank_that_exits_early_with_0_does_not_end_the_others(zero_launch, script):
+    text = "import os, time; os._exit(0) if os.environ['RANK'] == '1' else time.sleep(4)"
+    assert zero_launch(script(text)).returncode == 0

@@ -56,7 +56,7 @@ jobs:
         run: |
           "$RUNNER_TEMP/venv/bin/python" .github/scripts/from_inputs.py bisect "$RUNNER_TEMP/results"
       - if: ${{ always() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: bisect
           path: ${{ runner.temp }}/results

@@ -35,7 +35,7 @@ jobs:
         run: |
           "$RUNNER_TEMP/venv/bin/python" .github/scripts/from_inputs.py matrix "$RUNNER_TEMP/results"
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: gpu-results
           path: ${{ runner.temp }}/results

@@ -68,7 +68,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v7
         with:
           pattern: stack-*
           path: results
@@ -79,7 +79,7 @@ jobs:
           zero3 matrix --from results/*/results.json
           --json grid/results.json --html grid/grid.html --markdown "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: grid
           path: grid

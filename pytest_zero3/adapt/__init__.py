@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pytest_zero3.adapt import (
     configs,
     cuda,
+    hub,
     journal,
     optimizers,
     placement,
@@ -19,6 +20,7 @@ from pytest_zero3.adapt import (
     twins,
     writes,
 )
+from pytest_zero3.adapt.ledger import Ledger
 from pytest_zero3.adapt.plan import Plan
 from pytest_zero3.frameworks import shims
 
@@ -32,6 +34,7 @@ def install(plan: Plan, device: str, send: Callable[..., object]) -> None:
         cuda.install()
         optimizers.install()
     if plan.tiny:
+        hub.install(Ledger(plan.scratch))
         twins.install(plan)
         stand_ins.install(plan)
     steps.install(plan)

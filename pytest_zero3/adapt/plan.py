@@ -6,10 +6,6 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-#: The nanoseconds in the time of a file that a tiny run wrote, by which later runs know it.
-#: A mark beside the file would be one more thing in the user's checkpoint.
-STAMP = 333_000_333
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -27,9 +23,5 @@ class Plan:
     models: dict[str, str] = field(default_factory=dict)
 
     def is_fresh(self, path: str | os.PathLike[str]) -> bool:
-        return os.path.exists(path) and os.stat(path).st_mtime_ns > self.started
-
-    def is_own(self, path: str | os.PathLike[str]) -> bool:
-        """Whether this run wrote the file, or an earlier tiny one did."""
-        stamped = os.path.exists(path) and os.stat(path).st_mtime_ns % 10**9 == STAMP
-        return stamped or self.is_fresh(path)
+        """Whether the file has changed since the world started. No program can set that time."""
+        return os.path.exists(path) and os.stat(path).st_ctime_ns > self.started

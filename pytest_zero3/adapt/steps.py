@@ -24,7 +24,6 @@ def install(plan: Plan) -> None:
     if plan.tiny:
         patch(*TRAINING_ARGUMENTS)(_small_and_private)
         patch("transformers.trainer", "Trainer._prepare_inputs")(_short_inputs)
-        patch("huggingface_hub.hf_api", "HfApi.create_commit")(_no_upload)
     if plan.steps:
         _cap_trainer(plan.steps)
         _cap_lightning(plan.steps)
@@ -66,10 +65,6 @@ def _short_inputs(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
                 inputs[name] = value[:, :MAX_TOKENS].contiguous()
                 note(f"sequences are cut to {MAX_TOKENS} tokens")
     return inputs
-
-
-def _no_upload(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
-    note("nothing is uploaded, as a twin must not replace a real model")
 
 
 def _cap_trainer(steps: int) -> None:

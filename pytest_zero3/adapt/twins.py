@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_zero3.adapt.journal import MODEL_NAME, note, patch, take_first
+from pytest_zero3.adapt.ledger import Ledger, is_download
 from pytest_zero3.adapt.plan import Plan
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.tiny.shrink import shrink
@@ -28,11 +29,17 @@ _FILE_OPTIONS = ("revision", "subfolder", "variant", "use_safetensors", "from_tf
 
 
 def install(plan: Plan) -> None:
+    ledger = Ledger(plan.scratch)
+
     def is_own(name: object, kwargs: dict[str, Any]) -> bool:
         path = Path(str(name), kwargs.get("subfolder") or "")
-        files = path.glob("*") if path.is_dir() else [path]
+        files = list(path.glob("*")) if path.is_dir() else [path]
         weights = [file for file in files if file.suffix in (".safetensors", ".bin")]
-        return all(map(plan.is_own, weights or [path / "config.json" if path.is_dir() else path]))
+        files = weights or [path / "config.json" if path.is_dir() else path]
+        return all(
+            file.exists() and ledger.owns(file.resolve()) and not is_download(file.resolve())
+            for file in files
+        )
 
     @patch("transformers.configuration_utils", "PretrainedConfig.get_config_dict")
     def config(wrapped: Any, cls: Any, args: Any, kwargs: Any) -> Any:

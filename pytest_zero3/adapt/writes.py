@@ -9,8 +9,9 @@ import sys
 import weakref
 from typing import Any
 
-from pytest_zero3.adapt.guard import COMPANIONS, protect
+from pytest_zero3.adapt.guard import Guard
 from pytest_zero3.adapt.journal import callers, patch, script_line, take_first, tell
+from pytest_zero3.adapt.ledger import Ledger
 from pytest_zero3.adapt.outline import outline
 from pytest_zero3.adapt.plan import Plan
 from pytest_zero3.frameworks import engines
@@ -21,14 +22,37 @@ _CACHING = ("huggingface_hub.file_download", "torch.hub", "datasets.", "triton."
 
 
 def _path(value: object, folder: int | None = None) -> str | None:
-    if isinstance(value, str | bytes | os.PathLike) and folder in (None, -1):
-        return os.path.abspath(os.fsdecode(value))
-    return None
+    """None for a descriptor, or a name that is relative to one."""
+    if not isinstance(value, str | bytes | os.PathLike):
+        return None
+    name = os.fsdecode(value)
+    return os.path.join(os.getcwd(), name) if folder in (None, -1) or os.path.isabs(name) else None
+
+
+def _check(guard: Guard, event: str, args: tuple[Any, ...]) -> None:
+    """Put an audit event before the guard."""
+    if event == "open":
+        if args[2] & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC) and (path := _path(args[0])):
+            guard.write(path, args[2])
+    elif event in ("os.truncate", "os.chmod"):
+        if path := _path(args[0], *args[2:3]):
+            guard.write(path, os.O_WRONLY)
+    elif event in ("os.remove", "shutil.rmtree"):
+        if path := _path(*args):
+            guard.remove(path)
+    elif event in ("os.mkdir", "os.symlink"):
+        if path := _path(args[0 if event == "os.mkdir" else 1], args[2]):
+            guard.create(path)
+    elif event in ("os.rename", "os.link"):
+        source, target = _path(args[0], args[2]), _path(args[1], args[3])
+        if source and target:
+            (guard.move if event == "os.rename" else guard.link)(source, target)
 
 
 class Watch:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        self.guard = Guard(Ledger(plan.scratch), os.getcwd()) if plan.tiny else None
         self._models: list[weakref.ref[Any]] = []
         self._outlines: list[dict[str, Any]] = []
 
@@ -42,32 +66,28 @@ class Watch:
             return
         if any(str(f.f_globals.get("__name__")).startswith(_CACHING) for _, f in callers()):
             return
-        protect(self._plan, path)
         models = (model for reference in self._models if (model := reference()) is not None)
         if (outlines := list(map(outline, models))) != self._outlines:
             self._outlines = outlines
             tell("models", outlines=outlines)
-        tell("wrote", path=path, line=script_line())
+        tell("wrote", path=os.path.normpath(path), line=script_line())
 
     def audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if self.guard:
+            _check(self.guard, event, args)
         if event == "open":
-            if args[2] & (os.O_WRONLY | os.O_RDWR) and (path := _path(args[0])):
-                if path.endswith(SUFFIXES):
-                    self.wrote(path)
-                elif os.path.basename(path) in COMPANIONS:
-                    protect(self._plan, path)
+            path = _path(args[0]) if args[2] & (os.O_WRONLY | os.O_RDWR) else None
+            if path and path.endswith(SUFFIXES):
+                self.wrote(path)
         elif event == "os.mkdir":
             if (path := _path(args[0], args[2])) and not os.path.lexists(path):
-                tell("made", path=path)
+                tell("made", path=os.path.normpath(path))
         elif event == "os.rename":
             source, target = _path(args[0], args[2]), _path(args[1], args[3])
-            protect(self._plan, source)
             if source and target and os.path.isdir(source):
-                tell("moved", source=source, path=target)
+                tell("moved", source=os.path.normpath(source), path=os.path.normpath(target))
             elif target and target.endswith(SUFFIXES):
                 self.wrote(target)
-        elif event in ("os.remove", "shutil.rmtree"):
-            protect(self._plan, _path(args[0], args[1] if args[1:] else None))
         elif event in ("subprocess.Popen", "os.system"):
             self._ran(args[0] if event == "os.system" else args[1])
 
@@ -96,6 +116,8 @@ def install(plan: Plan) -> None:
     # These open their files in native code, which raises no audit event.
     def saving(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         target, _ = take_first(args[1:], dict(kwargs), "f" if "f" in kwargs else "filename")
+        if watch.guard and (path := _path(target)):
+            watch.guard.write(path)
         watch.wrote(_path(target) or _path(getattr(target, "name", None)))
         return wrapped(*args, **kwargs)
 

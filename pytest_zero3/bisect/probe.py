@@ -44,7 +44,7 @@ class Tests:
 
     def fingerprint(self) -> str:
         """Changes when the tests are edited, so that a log of the old ones is not believed."""
-        named = [Path(path.partition("::")[0]) for path in arguments.test_paths(self.args)]
+        named = arguments.parse(self.args).files()
         sources = [
             file
             for path in (

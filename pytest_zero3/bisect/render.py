@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 
 from pytest_zero3 import __version__
@@ -35,7 +36,8 @@ def to_text(result: Result) -> str:
     return "".join(plain(line).rstrip() + "\n" for line in lines)
 
 
-def to_markdown(result: Result) -> str:
+def to_markdown(result: Result, scrub: Callable[[str], str]) -> str:
+    """``scrub`` takes secrets out of the command and of what the tests said."""
     parts = [f"### Bisect of {markdown_text(result.package)}"]
     for kind, finding in _findings(result):
         if not (found := finding.found):
@@ -48,7 +50,7 @@ def to_markdown(result: Result) -> str:
     parts += map(markdown_text, result.notes)
     parts.append(markdown_text(f"These pass at {result.good}, and fail like this at {result.bad}:"))
     failures = [f"{name}\n  {failure}" for name, failure in result.fault.items()]
-    parts.append(markdown_block("\n".join(failures), "text"))
+    parts.append(markdown_block(scrub("\n".join(failures)), "text"))
     others = [
         f"{name} {result.installed[name]}"
         for name in LIBRARIES
@@ -56,9 +58,11 @@ def to_markdown(result: Result) -> str:
     ]
     beside = f" with {', '.join(others)}" if others else ""
     parts.append(markdown_text(f"Run by pytest-zero3 {__version__}{beside}. To repeat the search:"))
-    parts.append(markdown_block(result.command, "sh"))
+    parts.append(markdown_block(scrub(result.command), "sh"))
     rows = [
-        map(markdown_text, [probe.name, probe.verdict, probe.reason, ", ".join(probe.forced)])
+        map(
+            markdown_text, [probe.name, probe.verdict, scrub(probe.reason), ", ".join(probe.forced)]
+        )
         for probe in result.probes
     ]
     table = markdown_table(["Probe", "Verdict", "Why", "Other packages that it forced"], rows)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from importlib import import_module
 
@@ -57,8 +58,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
+        args = _parse(list(sys.argv[1:] if argv is None else argv))
         return int(args.run(args))
     except Zero3Error as error:
         print(f"zero3: {error}", file=sys.stderr)
@@ -67,4 +68,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # The reader, such as `head`, has gone. Keep the flush at exit from failing too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except ModuleNotFoundError as error:
+        print(
+            f"zero3: this needs {error.name}, which is not installed; install it", file=sys.stderr
+        )
+    except Exception:  # Python's own status would be 1, which here means a fault in the weights.
+        traceback.print_exc()
+        print("zero3: no verdict, as zero3 itself crashed; please report this", file=sys.stderr)
     return 2

@@ -27,11 +27,14 @@ from pytest_zero3.stacks import arguments, matrix, runner
 from pytest_zero3.stacks.cache import Cache, digest
 from pytest_zero3.stacks.console import Console, check_outputs, interrupt_on_terminate, write_output
 from pytest_zero3.stacks.environment import Builder
+from pytest_zero3.stacks.secrets import Scrubber, read_sources
 from pytest_zero3.stacks.spec import NetworkError, parse_overrides
 from pytest_zero3.stacks.text import command_line
 
 TAKES_REST = True
 _MAX_UNKNOWN = 20
+#: In place of pytest's default, as `zero3 run` gives a script none.
+_NO_DEADLINE = 10**9
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -102,9 +105,12 @@ def run(args: argparse.Namespace) -> int:
             _search(ends, judge, driver, result, log, console)
     console.say("")
     print(render.to_text(result), end="")
-    for path, form in [(args.json, render.to_json), (args.markdown, render.to_markdown)]:
-        if path:
-            write_output(path, form(result))
+    if args.json:
+        write_output(args.json, render.to_json(result))
+    if args.markdown:
+        words = [*args.rest, *tests.script_args]
+        sources = read_sources([*filter(None, [args.script]), *words, *tests.inputs])
+        write_output(args.markdown, render.to_markdown(result, Scrubber(words, sources)))
     return 0 if result.conclusive else 2
 
 
@@ -143,8 +149,10 @@ def _tests(args: argparse.Namespace) -> Tests:
     runner.check_arguments(args.rest)
     if args.script and not args.script.is_file():
         raise Zero3Error(f"--script {args.script}: no such file; check the path")
-    if args.script and (paths := arguments.test_paths(args.rest)):
-        raise Zero3Error(f"{paths[0]} would go to pytest, not to the script; use --script-args")
+    if args.script and (parsed := arguments.parse(args.rest)).is_certain and parsed.paths:
+        raise Zero3Error(
+            f"{parsed.paths[0]} would go to pytest, not to the script; use --script-args"
+        )
     options = script_options.options(args)
     rest = [*_world_arguments(args, options), *args.rest]
     launch = {
@@ -168,9 +176,9 @@ def _world_arguments(args: argparse.Namespace, options: Options) -> list[str]:
         "--zero-stage": ",".join(str(stage) for stage in stages if stage is not None),
         "--zero-world-size": ",".join(map(str, sizes)),
         "--zero-device": args.zero_device,
-        "--zero-timeout": script_options.timeout(args),
+        "--zero-timeout": script_options.timeout(args) or (args.script and _NO_DEADLINE),
     }
-    taken = {arg.partition("=")[0] for arg in args.rest}
+    taken = arguments.parse(args.rest).zero_options
     return [f"{name}={value}" for name, value in values.items() if value and name not in taken]
 
 
@@ -199,7 +207,7 @@ def _check(args: argparse.Namespace, package: str, tests: Tests) -> None:
         args.stack,
         args.versions,
         *tests.inputs,
-        *arguments.test_paths(args.rest),
+        *arguments.parse(args.rest).files(),
     ]
     check_outputs([args.json, args.markdown, args.log], inputs)
 

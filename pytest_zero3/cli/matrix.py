@@ -103,7 +103,7 @@ def _check(args: argparse.Namespace) -> None:
     ]:
         if chosen and (extra := [n for n, value in given.items() if value and n not in allowed]):
             raise Zero3Error(f"{mode} takes no {extra[0]}; leave one of them out")
-    check_outputs(outputs.values(), [args.file, *args.stack, *arguments.test_paths(args.rest)])
+    check_outputs(outputs.values(), [args.file, *args.stack, *arguments.parse(args.rest).files()])
 
 
 def _test(

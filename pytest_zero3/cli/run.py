@@ -16,7 +16,7 @@ from pytest_zero3.repro import render, stack, world
 from pytest_zero3.repro.options import Options
 from pytest_zero3.stacks.console import Console, check_outputs, interrupt_on_terminate, write_output
 from pytest_zero3.stacks.environment import Environment
-from pytest_zero3.stacks.text import command_line
+from pytest_zero3.stacks.secrets import read_sources
 from pytest_zero3.world import devices
 
 
@@ -87,14 +87,16 @@ def run(args: argparse.Namespace) -> int:
         versions = environment.versions if environment else libraries.installed()
     words = script_options.words(script_options.typed(args))
     story = render.Story(
-        command=command_line(["zero3", "run", *words, *argv]),
+        words=["zero3", "run", *words, *argv],
         versions={name: versions[name] for name in libraries.LIBRARIES if name in versions},
         notes=notes,
         runs=runs,
     )
     print(f"\n{render.to_text(story)}", end="")
     if args.report:
-        write_output(args.report, render.to_markdown(story))
+        write_output(
+            args.report, render.to_markdown(story, read_sources([*argv, *options.config.sources]))
+        )
     statuses = {each.verdict()[0] for each in runs}
     return 1 if "fault" in statuses else 2 if "no verdict" in statuses else 0
 

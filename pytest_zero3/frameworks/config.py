@@ -2,19 +2,42 @@
 
 from __future__ import annotations
 
+import ast
 import copy
 import os
 import re
 from collections.abc import Mapping
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from pytest_zero3 import pasted
+from pytest_zero3 import libraries, pasted
 from pytest_zero3.errors import Zero3Error
 
+#: With these even a misspelt key goes under ``zero_optimization``, where DeepSpeed rejects it.
 _ZERO_PREFIXES = ("stage3_", "offload_", "reduce_", "allgather_", "zero_hpz_", "zero_quantized_")
-_ZERO_KEYS = ("stage", "sub_group_size", "overlap_comm", "contiguous_gradients")
 _BUCKET = 10_000
+
+
+@cache
+def _zero_keys() -> set[str]:
+    """The keys that the installed DeepSpeed reads under ``zero_optimization``.
+
+    They are taken from its source, because importing it would import torch into the controller.
+    """
+    libraries.require("a DeepSpeed config", "deepspeed")
+    spec = find_spec("deepspeed")
+    assert spec
+    source = Path(str(spec.origin)).parent / "runtime" / "zero" / "config.py"
+    keys = set()
+    for schema in ast.parse(source.read_bytes()).body:
+        if isinstance(schema, ast.ClassDef) and schema.name == "DeepSpeedZeroConfig":
+            for field in (each for each in schema.body if isinstance(each, ast.AnnAssign)):
+                keywords = getattr(field.value, "keywords", ())
+                keys |= {ast.literal_eval(each.value) for each in keywords if each.arg == "alias"}
+                keys.add(ast.unparse(field.target))
+    return keys
 
 
 def _merge(base: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,7 +70,7 @@ def build_config(stage: int, overrides: Mapping[str, Any]) -> dict[str, Any]:
         "zero_force_ds_cpu_optimizer": False,
     }
     for key, value in overrides.items():
-        belongs_to_zero = key in _ZERO_KEYS or key.startswith(_ZERO_PREFIXES)
+        belongs_to_zero = key in _zero_keys() or key.startswith(_ZERO_PREFIXES)
         _merge(config, {"zero_optimization": {key: value}} if belongs_to_zero else {key: value})
     return config
 

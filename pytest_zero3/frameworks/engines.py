@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from wrapt import register_post_import_hook
@@ -28,8 +29,11 @@ def inspect(engine: Any) -> EngineFacts:
     return EngineFacts(int(engine.zero_optimization_stage()), engine.world_size, partitioned)
 
 
-def record() -> None:
-    """From now on, note every engine that this process builds, through whichever framework."""
+def record(on_built: Callable[[Any], None]) -> None:
+    """From now on, note every engine that this process builds, through whichever framework.
+
+    ``on_built`` is given the model of each.
+    """
 
     def watch(module: Any) -> None:
         original = module.DeepSpeedEngine.__init__
@@ -39,6 +43,7 @@ def record() -> None:
             __tracebackhide__ = True
             original(self, *args, **kwargs)
             _built.append(inspect(self))
+            on_built(self.module)
 
         module.DeepSpeedEngine.__init__ = noting
 

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_zero3.adapt.ledger import Ledger
 from pytest_zero3.adapt.plan import Plan
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.repro.config_file import ConfigFile
@@ -46,6 +47,9 @@ class Options:
         scratch, tmp = folder / "scratch", folder / "tmp"
         scratch.mkdir()
         tmp.mkdir()
+        ledger = Ledger(str(scratch))
+        ledger.begin()
+        ledger.add(tmp.resolve())
         plan = Plan(
             scratch=f"{scratch}{os.sep}",
             started=scratch.stat().st_mtime_ns,

@@ -4,31 +4,23 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from pytest_zero3 import __version__
 from pytest_zero3.repro.saved import SavedWeights
 from pytest_zero3.repro.world import Run
+from pytest_zero3.stacks.secrets import Scrubber
 from pytest_zero3.stacks.text import markdown_block, markdown_table, markdown_text, plain
 from pytest_zero3.weights.findings import has_error
 from pytest_zero3.weights.render import render
 
-_SECRET_WORD = r"(?:token|secret|password|passwd|api[-_]?key|access[-_]?key)"
-_SECRETS = (
-    (r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-)[\w-]{16,}|\bAKIA[A-Z0-9]{16}", "***"),
-    (rf"(?i)((?<![\w-])--[\w-]*{_SECRET_WORD}[ =]|\bBearer )\S+", r"\1***"),
-    (rf"(?i)({_SECRET_WORD}[\"']?\s*[=:]\s*[\"']?)[\w.+/=-]{{8,}}", r"\1***"),
-    (r"(?:/home|/Users|[A-Z]:\\+Users)[/\\]+[^/\\\s\"']+", "~"),
-)
-
 
 @dataclass(frozen=True)
 class Story:
-    command: str
+    #: The command that gives the same run.
+    words: Sequence[str]
     versions: Mapping[str, str]
     #: What was read from the version text, and what became of it.
     notes: Sequence[str]
@@ -89,25 +81,17 @@ def to_text(story: Story) -> str:
     return plain("\n\n".join([*parts, "\n".join(rows)])) + "\n"
 
 
-def scrub(text: str) -> str:
-    """Without home folders, and without what looks like a token or is one in the environment."""
-    for name, value in os.environ.items():
-        if len(value) >= 8 and re.search(rf"{_SECRET_WORD}$", name, re.IGNORECASE):
-            text = text.replace(value, "***")
-    text = text.replace(os.getcwd().rstrip(os.sep) + os.sep, "") if os.getcwd() != os.sep else text
-    if len(home := str(Path.home())) > 1:
-        text = re.sub(rf"(?<![\w/]){re.escape(home)}(?![\w.-])", "~", text)
-    for pattern, replacement in _SECRETS:
-        text = re.sub(pattern, replacement, text)
-    return text
+def to_markdown(story: Story, sources: Sequence[str]) -> str:
+    """``sources`` are the texts of the script and its configs, in which to look for secrets."""
+    configs = [json.dumps(config, indent=2) for run in story.runs for _, config in run.engines]
+    outputs = [run.launch.stdout + run.launch.stderr for run in story.runs]
+    scrub = Scrubber(story.words, [*sources, *configs, *outputs])
 
-
-def to_markdown(story: Story) -> str:
     def line(text: str) -> str:
         return markdown_text(scrub(text))
 
     rows = [[run.title, line(": ".join(run.verdict()))] for run in story.runs]
-    parts = ["## Reproduction", markdown_block(scrub(story.command), "sh")]
+    parts = ["## Reproduction", markdown_block(scrub.command(story.words), "sh")]
     parts.append(markdown_table(["World", "Result"], rows))
     for run in story.runs:
         parts += [f"### {run.title.capitalize()}", markdown_block(scrub(_details(run)))]

@@ -9,9 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pytest_zero3.adapt.guard import Guard
+from pytest_zero3.adapt.ledger import Ledger
 from pytest_zero3.adapt.plan import Plan
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.frameworks.engines import EngineFacts
+from pytest_zero3.frameworks.engines import EngineFacts, mismatch
 from pytest_zero3.repro.saved import SavedWeights, judge
 from pytest_zero3.repro.written import Writes
 from pytest_zero3.weights import WeightsError
@@ -23,6 +25,7 @@ from pytest_zero3.world.records import JobResult, RankRecord, name_ranks
 from pytest_zero3.world.wire import Message
 
 _SHOWN_LINES = 40
+_SHOWN_REFUSALS = 20
 
 
 @dataclass(frozen=True)
@@ -47,14 +50,17 @@ class LaunchResult:
     #: A sentence for each thing that was changed so that the script could run.
     adaptations: tuple[str, ...] = ()
     _writes: Writes | None = field(default=None, repr=False, compare=False)
+    #: Why whole weights would prove nothing about ZeRO, if so.
+    _doubt: str | None = field(default=None, repr=False, compare=False)
+    _was_refused: bool = field(default=False, repr=False, compare=False)
 
     @cached_property
     def saved(self) -> tuple[SavedWeights, ...]:
-        """Every set of weights that the script wrote, judged when this is first asked for."""
+        """Every set of weights that the script wrote, with its findings."""
         return tuple(judge(self._writes)) if self._writes else ()
 
     def assert_sound(self) -> None:
-        """Fail unless the script ran to its end and saved weights, all of them whole."""
+        """Fail unless the script ran to its end under ZeRO and saved weights, all of them whole."""
         __tracebackhide__ = True
         if self.failure:
             raise AssertionError(self.failure)
@@ -66,6 +72,8 @@ class LaunchResult:
         for saved in self.saved:
             if saved.problem:
                 raise Zero3Error(saved.problem)
+        if self._doubt:
+            raise Zero3Error(f"no verdict: {self._doubt}")
         if findings:
             warnings.warn(render(findings), stacklevel=2)
 
@@ -120,11 +128,31 @@ def engines_of(result: JobResult) -> list[tuple[EngineFacts, dict[str, Any]]]:
 def conclude(job: Message, result: JobResult) -> LaunchResult:
     plan = Plan(**job["plan"])
     writes = Writes(result, plan, Path(job["tmp"]))
+    ledger = Ledger(plan.scratch)
     if plan.tiny:
-        writes.stamp()
+        Guard(ledger, job["cwd"]).stamp()
     adaptations = tuple(dict.fromkeys(each["text"] for each in events(result, "adapted")))
     ending = _ending(Path(job["argv"][0]).name, result)
-    return replace(ending, adaptations=adaptations, _writes=writes)
+    if refusals := ledger.refusals():
+        unsaid = [text for text in refusals if text not in (ending.failure or "")]
+        if len(unsaid) > _SHOWN_REFUSALS:
+            unsaid[_SHOWN_REFUSALS:] = [f"and {len(unsaid) - _SHOWN_REFUSALS} more such changes"]
+        ending = replace(ending, failure="\n".join(filter(None, [*unsaid, ending.failure])))
+    return replace(
+        ending,
+        adaptations=adaptations,
+        _writes=writes,
+        _doubt=_doubt(plan.stage, result),
+        _was_refused=bool(refusals),
+    )
+
+
+def _doubt(stage: int | None, result: JobResult) -> str | None:
+    if not (built := [facts for facts, _ in engines_of(result)]):
+        return "DeepSpeed never ran; give --config or --zero-stage"
+    stage = built[0].stage if stage is None else stage
+    problems = [mismatch(facts, stage, len(result.ranks)) for facts in built]
+    return problems[0] if all(problems) else None
 
 
 def _ending(name: str, result: JobResult) -> LaunchResult:

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pytest_zero3.frameworks.engines import EngineFacts, mismatch
+from pytest_zero3.frameworks.engines import EngineFacts
 from pytest_zero3.repro.result import LaunchResult, conclude, engines_of, events
 from pytest_zero3.weights.findings import has_error
 from pytest_zero3.world import devices
 from pytest_zero3.world.console import Console
-from pytest_zero3.world.job import STALL, Job
-from pytest_zero3.world.pool import TEST_OUTPUT
+from pytest_zero3.world.job import Job, Rules
 from pytest_zero3.world.records import JobResult
 from pytest_zero3.world.torchrun import Torchrun
 from pytest_zero3.world.wire import Message
@@ -62,12 +61,8 @@ class Run:
             return "no verdict", "nothing was saved"
         if any(saved.problem for saved in launch.saved):
             return "no verdict", "some of what was saved cannot be read"
-        if not self.engines:
-            return "no verdict", "DeepSpeed never ran; give --config or --zero-stage"
-        assert self.stage is not None
-        problems = [mismatch(facts, self.stage, self.size) for facts, _ in self.engines]
-        if all(problems):
-            return "no verdict", str(problems[0])
+        if launch._doubt:
+            return "no verdict", launch._doubt
         return "sound", "all that was saved is whole"
 
 
@@ -78,28 +73,32 @@ def run(
     with devices.visible(size if device == "cuda" else 0) as variables:
         torchrun = Torchrun(size, device, setup, folder, None)
         try:
-            watch = Job(torchrun, timeout, Console(streamed), TEST_OUTPUT, STALL)
+            watch = Job(torchrun, Rules(timeout, is_script=True), Console(streamed))
             result = watch.run(job | {"env": job["env"] | variables})
         finally:
             torchrun.stop()
     engines, stage = engines_of(result), job["plan"]["stage"]
+    launch = conclude(job, result)
     return Run(
         stage=engines[0][0].stage if stage is None and engines else stage,
         size=size,
         device=device,
-        launch=conclude(job, result),
+        launch=launch,
         engines=engines,
         shims=list(dict.fromkeys(each["name"] for each in events(result, "shim"))),
-        could_not_run=_could_not_run(result),
+        could_not_run=launch._was_refused or _could_not_run(result),
     )
 
 
 def _could_not_run(result: JobResult) -> bool:
+    if result.fault and result.fault.type == "Crash":  # of torchrun or a host, not of the script
+        return True
     early = not events(result, "engine")
     excuses = _CANNOT_RUN | (_MISSING_INPUT if early else set())
     return any(
         not record.began
         or (record.raised and excuses.intersection(record.raised["kinds"]))
+        or (record.raised and record.raised["ours"])
         or (early and record.status == _USAGE_STATUS)
         for record in result.ranks
     )

@@ -6,12 +6,11 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_zero3.adapt.plan import STAMP, Plan
+from pytest_zero3.adapt.plan import Plan
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.weights.discover import SUFFIXES, Checkpoint, discover, may_be_weights
 from pytest_zero3.weights.formats.sharded import read_file
@@ -83,17 +82,6 @@ class Writes:
                 shutil.move(folder, moves[folder])
                 self._move(folder, moves[folder])
         return moves
-
-    def stamp(self) -> None:
-        """Mark a tiny run's files, which a later one may then load or replace."""
-        for file in self._files():
-            with contextlib.suppress(OSError):
-                status = file.stat()
-                os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns // 10**9 * 10**9 + STAMP))
-
-    def _files(self) -> Iterator[Path]:
-        for path in self._writes:
-            yield from filter(Path.is_file, path.rglob("*") if path.is_dir() else [path])
 
     def checkpoints(self) -> list[Checkpoint]:
         found: list[Checkpoint] = []

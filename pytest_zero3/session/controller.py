@@ -21,7 +21,7 @@ from pytest_zero3.session.selection import Shape
 from pytest_zero3.settings import Settings
 from pytest_zero3.world import examples, nodes
 from pytest_zero3.world.facts import describe_error
-from pytest_zero3.world.job import GRACE
+from pytest_zero3.world.job import GRACE, Rules
 from pytest_zero3.world.merge import Merger, fault_reports
 from pytest_zero3.world.pool import MAX_IDLE_HOSTS, Pool
 from pytest_zero3.world.rank import FOLDER_VARIABLE
@@ -129,7 +129,7 @@ class Controller:
         """
         news = self._news
         news["worlds"] = news.get("worlds", 0) + all(record.began for record in result.ranks)
-        news.update(device=result.device, launch=result.launch, cold_reason=self.pool.cold_reason)
+        news.update(device=result.device, launch=result.launch, cold_reason=result.cold_reason)
         for farewell in (each.farewell for each in result.ranks if each.farewell and own_versions):
             news.setdefault("shims", {}).update(farewell["shims"])
             for name in farewell["imported"].keys() - self._imported:
@@ -137,10 +137,30 @@ class Controller:
                 news.setdefault("imported", {})[name] = farewell["imported"][name]
 
     def _run(self, item: pytest.Item, shape: Shape, example: str | None) -> list[pytest.TestReport]:
+        try:
+            bugs = self._known_bugs(item, shape, self.pool.device(shape.size))
+            rules = Rules(self.timeout(item), expects_failures=bool(bugs or example))
+            result = self.pool.run_test(shape.size, rules, self._job(item, example))
+        except Zero3Error as error:
+            return fault_reports(item, Fault("Zero3Error", str(error)))
+        except OSError as error:
+            advice = "if the temporary folder is full, free some space or set TMPDIR"
+            return fault_reports(item, Fault("Zero3Error", f"no world started: {error}; {advice}"))
+        if result.quit:
+            pytest.exit(result.quit["text"], result.quit["status"])
+        self.note(result)
+        _pass_on_warnings(item, result)
+
+        def is_expected(error: Message) -> bool:
+            return examples.is_discard(error) or any(bug.explains(error) for bug in bugs)
+
+        return Merger(item, result, is_expected).reports()
+
+    def _job(self, item: pytest.Item, example: str | None) -> Message:
         folder = self.pool.new_folder(re.sub(r"\W", "_", item.name)[:30])
         (folder / "world").mkdir()
         needed = ["torch", "deepspeed", *selection.requirements(item)]
-        job = {
+        return {
             "nodeid": item.stash.get(selection.COLLECTED_AS, item.nodeid),
             "libraries": [Requirement(each).name for each in needed],
             "folder": str(folder),
@@ -150,23 +170,21 @@ class Controller:
             ],
             "example": example,
         }
-        try:
-            result = self.pool.run_test(shape.size, self.timeout(item), job)
-        except Zero3Error as error:
-            return fault_reports(item, Fault("Zero3Error", str(error)))
-        if result.quit:
-            pytest.exit(result.quit["text"], result.quit["status"])
-        self.note(result)
-        _pass_on_warnings(item, result)
-        return Merger(item, result).reports()
+
+    def _known_bugs(
+        self, item: pytest.Item, shape: Shape, device: str
+    ) -> list[known_bugs.KnownBug]:
+        if self._config.option.runxfail:
+            return []
+        where = known_bugs.Where(item.name, shape.stage, shape.size, device)
+        bugs = (bug for mark in item.iter_markers("zero_known_bug") for bug in mark.args)
+        return [bug for bug in bugs if bug.applies(where)]
 
     def _annotate(self, item: pytest.Item, report: pytest.TestReport) -> None:
         if not (shape := selection.shape_of(item)):
             return
-        if not self._config.option.runxfail and self._news:
-            bugs = [bug for mark in item.iter_markers("zero_known_bug") for bug in mark.args]
-            where = known_bugs.Where(item.name, shape.stage, shape.size, self._news["device"])
-            known_bugs.judge(report, bugs, where)
+        if self._news:
+            known_bugs.judge(report, self._known_bugs(item, shape, self._news["device"]))
         if report.when == "teardown":
             facts = {"stage": shape.stage, "world_size": shape.size, **self._news}
             report.zero3, self._news = facts, {}  # type: ignore[attr-defined]

@@ -32,7 +32,7 @@ class Results:
         self.worlds = 0
         self.devices: set[str] = set()
         self.launch: set[str] = set()
-        self.cold_reason: str | None = None
+        self.cold_reasons: set[str] = set()
         self.known_bugs: dict[str, dict[str, Any]] = {}
         self.collection_errors: list[dict[str, str]] = []
         self._imported: dict[str, Any] = {}
@@ -66,7 +66,7 @@ class Results:
             self.worlds += facts["worlds"]
             self.devices.add(facts["device"])
             self.launch.add(facts["launch"])
-            self.cold_reason = self.cold_reason or facts["cold_reason"]
+            self.cold_reasons.update(filter(None, [facts["cold_reason"]]))
         self._imported.update(facts.get("imported", {}))
         self._shims.update(facts.get("shims", {}))
 

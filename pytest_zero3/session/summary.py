@@ -79,22 +79,25 @@ class Summary:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.results.add(report)
 
+    def _nothing_ran(self) -> str | None:
+        tests = list(self.results.tests.values())
+        in_worlds = [test for test in tests if test["world_size"]]
+        if not in_worlds and self._config.stash.get(selection.LEFT_OUT, 0):
+            return "the zero markers allow no selected test at that stage and world size"
+        if tests and all(test["outcome"] == "skipped" for test in in_worlds or tests):
+            return f"every {'world test' if in_worlds else 'test'} was skipped (-rs shows why)"
+        return None
+
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        outcomes = [test["outcome"] for test in self.results.tests.values() if test["world_size"]]
-        selected = len(outcomes) + self._config.stash.get(selection.LEFT_OUT, 0)
+        statuses = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
         if (
             "stage" in self._settings.typed
-            and selected
-            and all(outcome == "skipped" for outcome in outcomes)
-            and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+            and session.exitstatus in statuses
             and not self._config.option.collectonly
+            and (problem := self._nothing_ran())
         ):
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
-            self._complaint = "--zero-stage was given, but " + (
-                "every world test was skipped (-rs shows why)"
-                if outcomes
-                else "the zero markers allow no selected test at that stage and world size"
-            )
+            self._complaint = f"--zero-stage was given, but {problem}"
         if self._path:
             report = self.results.as_json(int(session.exitstatus))
             self._path.write_text(json.dumps(report, indent=2) + "\n")
@@ -110,13 +113,13 @@ class Summary:
                 advice = " ".join(filter(None, [bug["advice"], bug["link"]]))
                 write(textwrap.fill(advice, 100, initial_indent="  ", subsequent_indent="  "))
         tests = [test for test in results.tests.values() if test["world_size"]]
-        if tests:
+        if tests or self._complaint:
             line = f"zero3: {results.worlds} world{'' if results.worlds == 1 else 's'} ran"
             if results.worlds:
                 line += f" ({', '.join([*sorted(results.devices), *sorted(results.launch)])})"
             write(line)
-        if results.cold_reason:
-            write(f"zero3: launched cold, as {results.cold_reason}")
+        for reason in sorted(results.cold_reasons):
+            write(f"zero3: launched cold, as {reason}")
         skips = [test["reason"] or "" for test in tests if test["outcome"] == "skipped"]
         for reason in dict.fromkeys(reason for reason in skips if "pip install" in reason):
             write(f"zero3: {skips.count(reason)} skipped: {reason}", yellow=True)

@@ -1,37 +1,81 @@
-"""The little that must be known about pytest's arguments before pytest runs."""
+"""Which of pytest's arguments are paths. pytest's own parser decides, in a process of its own."""
 
 from __future__ import annotations
 
+import json
 import os
-import re
+import subprocess
+import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
-#: Options whose value may be the next word. ``-m trl`` names no path, even in trl's checkout.
-_TAKES_VALUE = re.compile(
-    r"-[xqsvl]*[kmpcorWn]|--(zero-(?!bisect-exit).*|deselect|ignore(-glob)?|rootdir|confcutdir"
-    r"|basetemp|junit-?xml|junit-prefix|config-file|override-ini|log-.*|cov|cov-(config|report)"
-    r"|tb|maxfail|durations(-min)?|capture|color|import-mode|timeout|hypothesis-(seed|profile))"
-)
+from pytest_zero3.stacks.environment import Environment
+
+#: It stops pytest once the plugins' options are known, before any conftest.py is loaded. The
+#: settings of the current folder are not read, as the shipped suite runs without them.
+_ASK = """
+import json, os, sys
+sys.path[:] = filter(None, sys.path)
+import pytest
+
+class Ask:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, parser, args):
+        options, unknown = parser.parse_known_and_unknown_args(args)
+        given = [name for name, value in vars(options).items() if value]
+        rest = [*map(str, options.file_or_dir), *unknown]
+        print(os.linesep + json.dumps([rest, given]), flush=True)
+        os._exit(0)
+        yield
+
+pytest.main(sys.argv[1:], plugins=[Ask()])
+sys.exit(1)
+"""
 
 
-def test_paths(args: Sequence[str]) -> list[str]:
-    """The arguments that name tests."""
-    paths = []
-    for previous, arg in zip(["", *args], args, strict=False):
-        if arg.startswith("-") or _TAKES_VALUE.fullmatch(previous):
-            continue
-        file = arg.partition("::")[0]
-        may_be_value = previous.startswith("--") and "=" not in previous and previous != "--pyargs"
-        if not may_be_value or os.path.exists(file) or file.endswith(".py") or "/" in file:
-            paths.append(arg)
-    return paths
+@dataclass(frozen=True)
+class Parsed:
+    #: The arguments that are neither an option nor the value of one.
+    paths: tuple[str, ...] = ()
+    #: False where pytest lacks an option, as a conftest.py's, whose value may be among `paths`.
+    is_certain: bool = True
+    #: The plugin's own options among them.
+    zero_options: frozenset[str] = frozenset()
+    pyargs: bool = False
+
+    def files(self) -> list[Path]:
+        """The files and folders that `paths` name."""
+        return [
+            Path(name) for path in self.paths if os.path.exists(name := path.partition("::")[0])
+        ]
 
 
-def without_option(args: Sequence[str], option: str) -> list[str]:
-    """`args`, less every use of an option that takes a value."""
-    joined = option + "=" if option.startswith("--") else option
-    return [
-        arg
-        for previous, arg in zip(["", *args], args, strict=False)
-        if option not in (previous, arg) and not arg.startswith(joined)
-    ]
+def parse(args: Sequence[str], environment: Environment | None = None) -> Parsed:
+    """As the pytest of ``environment`` reads them, with its plugins. The default is our own."""
+    if not args:
+        return Parsed()
+    python, variables = sys.executable, {}
+    if environment:
+        python, variables = str(environment.python), environment.variables()
+    return _ask(tuple(args), python, tuple(variables.items()), os.getcwd())
+
+
+@cache
+def _ask(
+    args: tuple[str, ...], python: str, variables: tuple[tuple[str, str], ...], cwd: str
+) -> Parsed:
+    done = subprocess.run(
+        [python, "-c", _ASK, "-c", os.devnull, *args],
+        cwd=cwd,
+        env={**os.environ, **dict(variables), "PYTEST_ADDOPTS": ""},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+    )
+    if done.returncode:  # The real run will show why, such as a plugin that is missing.
+        return Parsed(tuple(arg for arg in args if not arg.startswith("-")), is_certain=False)
+    rest, given = json.loads(done.stdout.splitlines()[-1])
+    paths = tuple(arg for arg in rest if not arg.startswith("-"))
+    options = (f"--{name.replace('_', '-')}" for name in given if name.startswith("zero_"))
+    return Parsed(paths, len(paths) == len(rest), frozenset(options), "pyargs" in given)

@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -28,6 +28,14 @@ def default_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pytest-zero3"
 
 
+@contextmanager
+def _locked(folder: Path, mode: int) -> Iterator[None]:
+    # Not the folder itself, as NFS locks only what is open for writing.
+    with (folder / ".lock").open("a") as lock:
+        fcntl.flock(lock, mode)
+        yield
+
+
 class Cache:
     """Use it as a context manager: while any process is inside, `clean` refuses.
 
@@ -43,6 +51,7 @@ class Cache:
     def __enter__(self) -> Cache:
         self._users = self._open_lock()
         fcntl.flock(self._users, fcntl.LOCK_SH)
+        self._clear_abandoned_drafts()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -62,9 +71,25 @@ class Cache:
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """An empty folder on the cache's file system, removed afterwards."""
-        (self.root / "tmp").mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.root / "tmp", ignore_cleanup_errors=True) as name:
-            yield Path(name)
+        with ExitStack() as held:
+            with self._drafts() as drafts:
+                made = tempfile.TemporaryDirectory(dir=drafts, ignore_cleanup_errors=True)
+                held.enter_context(_locked(Path(made.name), fcntl.LOCK_EX))
+            yield Path(held.enter_context(made))
+
+    @contextmanager
+    def _drafts(self) -> Iterator[Path]:
+        """The folder of scratch folders, in which nobody else makes or clears one meanwhile."""
+        (drafts := self.root / "tmp").mkdir(parents=True, exist_ok=True)
+        with _locked(drafts, fcntl.LOCK_EX):
+            yield drafts
+
+    def _clear_abandoned_drafts(self) -> None:
+        """A scratch folder is locked while in use, so one without a lock is a killed process's."""
+        with self._drafts() as drafts:
+            for draft in drafts.iterdir():
+                with suppress(OSError), _locked(draft, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    shutil.rmtree(draft)
 
     def entry(self, kind: str, key: str, make: Callable[[Path], object]) -> Path:
         """The folder ``kind/key``. If it is missing, `make` fills a draft that is then renamed."""

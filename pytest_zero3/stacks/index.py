@@ -5,13 +5,18 @@ from __future__ import annotations
 import datetime
 import functools
 import logging
+import os
 from dataclasses import dataclass
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
 from pytest_zero3.stacks import uv
 from pytest_zero3.stacks.spec import BuildError, NetworkError
+from pytest_zero3.stacks.text import plain
+
+_TRUSTED = ("UV_INSECURE_HOST", "PIP_TRUSTED_HOST")
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,26 @@ def releases(name: str) -> list[Release]:
 @functools.cache
 def _fetch(name: str, indexes: tuple[str, ...], links: tuple[str, ...]) -> list[Release]:
     try:
-        from unearth import PackageFinder
+        from unearth import Link, PackageFinder
+        from unearth.collector import is_secure_origin
     except ImportError:
         raise BuildError("listing releases needs unearth; run: pip install unearth") from None
 
     logging.getLogger("unearth").setLevel(logging.ERROR)
-    finder = PackageFinder(index_urls=indexes, find_links=links)
+    trusted = " ".join(os.environ.get(variable, "") for variable in _TRUSTED).split()
+    trusted = [host.rpartition("://")[2].rstrip("/") for host in trusted]
+    finder = PackageFinder(index_urls=indexes, find_links=links, trusted_hosts=trusted)
+    # Left alone, unearth asks for a password on standard input, and takes any error for "no files".
+    session: Any = finder.session
+    session.auth.prompting = False
+    answers: list[Any] = []
+    session.event_hooks["response"].append(answers.append)
+    for url in indexes:
+        if url.startswith("http:") and not is_secure_origin(session, link := Link(url)):
+            raise NetworkError(
+                f"the index {plain(url)} is plain HTTP; use https, or accept that with "
+                f"UV_INSECURE_HOST={link.parsed.hostname}"
+            )
     try:
         packages = list(finder.find_all_packages(name, allow_yanked=True))
     except Exception as error:  # its HTTP client, and so the class, varies by release
@@ -57,6 +76,8 @@ def _fetch(name: str, indexes: tuple[str, ...], links: tuple[str, ...]) -> list[
             f"cannot list the releases of {name}; check the network and the index settings "
             f"({error or type(error).__name__})"
         ) from None
+    if answers:
+        _check(answers[-1])
     found: dict[Version, Release] = {}
     for package in packages:
         try:
@@ -71,6 +92,15 @@ def _fetch(name: str, indexes: tuple[str, ...], links: tuple[str, ...]) -> list[
             yanked = yanked and other.yanked
         found[version] = Release(version, min(days, default=None), yanked)
     return list(found.values())
+
+
+def _check(answer: Any) -> None:
+    """Of an index's errors, only "not found" says anything about a package."""
+    status, place = f"{answer.status_code} {answer.reason_phrase}", plain(str(answer.url))
+    if answer.status_code in (401, 403):
+        raise NetworkError(f"the index at {place} {uv.needs_password(status)}")
+    if answer.status_code >= 400 and answer.status_code not in (404, 410):
+        raise NetworkError(f"the index at {place} is down ({status}); try again later")
 
 
 def earliest(requirement: Requirement) -> Release:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import datetime
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from pytest_zero3.stacks import arguments
 from pytest_zero3.stacks.console import Console
 from pytest_zero3.stacks.environment import Builder, Environment
 from pytest_zero3.stacks.results import FAILED, StackResult
@@ -95,5 +95,7 @@ def narrow(args: Sequence[str], test: dict[str, Any]) -> list[str]:
     # -k can spell only these characters.
     if re.fullmatch(r"[\w:+\-.\[\]\\/]*", parameters):
         name += bracket + parameters
+    # The last -k wins however an earlier one is spelt, so this only tidies.
+    kept = [arg for before, arg in itertools.pairwise(["", *args]) if "-k" not in (before, arg)]
     expected = test["outcome"] in ("known-bug", "xfailed") and "--runxfail" not in args
-    return [*arguments.without_option(args, "-k"), *["--runxfail"] * expected, "-k", name]
+    return [*kept, *["--runxfail"] * expected, "-k", name]

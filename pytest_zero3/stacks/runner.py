@@ -23,10 +23,7 @@ from pytest_zero3.stacks.environment import Environment
 
 _GRACE_SECONDS = 10
 #: As the pytest command does it. ``-m pytest`` would leave the current folder on sys.path.
-_PYTEST = (
-    "import sys; sys.path[:] = filter(None, sys.path); "
-    "from pytest import console_main; sys.exit(console_main())"
-)
+_PYTEST = "import sys; sys.path[:] = filter(None, sys.path); import pytest; sys.exit(pytest.main())"
 
 
 @dataclass(frozen=True)
@@ -70,11 +67,11 @@ class Run:
 
 def check_arguments(args: Sequence[str]) -> None:
     """Refuse, before anything is built, what could only fail afterwards."""
-    for option in ("--zero-report", "--zero-bisect-exit"):
-        if any(arg.partition("=")[0] == option for arg in args):
-            raise Zero3Error(f"{option} is for pytest run by hand; drop it (--json saves results)")
-    if "--pyargs" not in args:
-        for path in arguments.test_paths(args):
+    parsed = arguments.parse(args)
+    for option in parsed.zero_options & {"--zero-report", "--zero-bisect-exit"}:
+        raise Zero3Error(f"{option} is for pytest run by hand; drop it (--json saves results)")
+    if parsed.is_certain and not parsed.pyargs:
+        for path in parsed.paths:
             if not os.path.exists(path.partition("::")[0]):
                 raise Zero3Error(f"{path}: no such file or folder of tests; check the path")
 
@@ -96,7 +93,9 @@ def run_pytest(
         for file in (import_log, count, folder / "pytest.ini"):
             file.touch()
         command = [str(environment.python), "-c", _PYTEST]
-        if shipped or not arguments.test_paths(args):
+        if not (parsed := arguments.parse(args)).is_certain:  # The stack may have further plugins.
+            parsed = arguments.parse(args, environment)
+        if shipped or not parsed.paths:
             # By its link, and deaf to the settings and conftest.py of the current folder.
             top = layout.links(environment.root)
             command += [str(top / "pytest_zero3" / (shipped or "suite"))]

@@ -9,9 +9,13 @@ from collections.abc import Iterable
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
+def without_control_codes(text: str) -> str:
+    return _CONTROL.sub("", text)
+
+
 def plain(text: str) -> str:
     """Without control codes, and without the password or token in any web address."""
-    return re.sub(r"(https?://)[^/\s@]+@", r"\1", _CONTROL.sub("", text))
+    return re.sub(r"(https?://)[^/\s@]+@", r"\1", without_control_codes(text))
 
 
 def first_line(text: str, limit: int = 200) -> str:

@@ -34,13 +34,31 @@ def _like(live: Any, model: Any, device: Any) -> Any:
     return model.to(device)
 
 
+def _buffers_that_differ(model: Any) -> list[str]:
+    """The names of the buffers that each rank has from its own batches, as BatchNorm's are."""
+    import torch.distributed as dist
+
+    own = {name: repr(buffer.tolist()) for name, buffer in model.named_buffers()}
+    ranks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(ranks, own)
+    return [name for name in ranks[0] if any(each.get(name) != ranks[0][name] for each in ranks)]
+
+
+def _take_from_rank_0(model: Any, names: list[str]) -> None:
+    """A checkpoint has one copy of such buffers, rank 0's, so all ranks are held to that."""
+    import torch.distributed as dist
+
+    for name in names:
+        dist.broadcast(model.get_buffer(name), 0)
+
+
 def check_save(case: Case) -> None:
     """What is saved is the trained model, as an unsharded run would have saved it."""
     import torch
 
     world, recipe = case.world, case.recipe
     trained: Trained = case.run()
-    truth = snapshot(trained.model)
+    truth = world.full_state_dict(trained.model)
     saved = trained.save()
     world.barrier()
 
@@ -49,6 +67,7 @@ def check_save(case: Case) -> None:
         assert_same_weights(saved, truth)
     assert_same_weights(snapshot(trained.model), truth)  # saving changed nothing
 
+    _take_from_rank_0(trained.model, _buffers_that_differ(trained.model))
     live = outputs(trained.model, world.device)
     unsharded = case.new_folder()
     with case.without_zero():
@@ -70,10 +89,14 @@ def check_resume(case: Case) -> None:
     AdamW's third step depends on its moments, so equal weights mean that those came back too.
     """
     folder = case.new_folder()
-    unbroken = snapshot(case.run(folder=folder, resume=False))
+    model = case.run(folder=folder, resume=False)
+    own = _buffers_that_differ(model)
+    _take_from_rank_0(model, own)
+    unbroken = snapshot(model)
     case.world.barrier()
-    resumed = snapshot(case.run(folder=folder, resume=True))
-    assert_same_weights(resumed, unbroken)
+    model = case.run(folder=folder, resume=True)
+    _take_from_rank_0(model, own)
+    assert_same_weights(snapshot(model), unbroken)
 
 
 def _both_ways(case: Case) -> tuple[Any, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -49,6 +50,16 @@ def _input_for(layer: nn.Module, rows: int) -> torch.Tensor | None:
     return torch.randn(rows, *shape).to(layer.weight.dtype)
 
 
+def _takes_one_input(model: nn.Module) -> bool:
+    try:
+        inspect.signature(model.forward).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # TorchScript's has no signature.
+        pass
+    return True
+
+
 def default_loss(engine: Any) -> torch.Tensor:
     """A loss on random data: tokens for a transformers model, else what the first layer takes."""
     __tracebackhide__ = True
@@ -57,7 +68,7 @@ def default_loss(engine: Any) -> torch.Tensor:
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     if getattr(model, "main_input_name", None) == "input_ids":
         return _language_loss(engine, model, rows)
-    for layer in model.modules():
+    for layer in model.modules() if _takes_one_input(model) else ():
         if (batch := _input_for(layer, rows)) is not None:
             return _squared_error(engine(batch.to(engine.device)))
     raise Zero3Error(

@@ -38,6 +38,7 @@ def adapter_weights(model: Any, whole: Weights) -> dict[str, Weights]:
         for name, module in model.named_modules(remove_duplicate=False)
     }
     state = {without_wrappers(key): whole.load(key) for key in whole}
+    per_rank = {without_wrappers(key): each for key, each in (whole.per_rank or {}).items()}
     # transformers' own add_adapter() has no PeftModel around it, but saves as if it had.
     prefix = "base_model.model." if vars(model).get("_hf_peft_config_loaded") else ""
     active = getattr(model, "active_adapter", None)
@@ -65,6 +66,9 @@ def adapter_weights(model: Any, whole: Weights) -> dict[str, Weights]:
             tensors.__getitem__,
             optional=frozenset(tensors.keys() - required),
             computed=computed,
+            per_rank={
+                prefix + saved: per_rank[live] for saved, live, _ in entries if live in per_rank
+            },
             world_size=whole.world_size,
         )
     return adapters

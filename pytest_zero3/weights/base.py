@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pytest_zero3.errors import Zero3Error
 from pytest_zero3.weights.findings import Finding
 
 if TYPE_CHECKING:
@@ -36,8 +39,28 @@ class Spec(NamedTuple):
         return str(list(self.shape))
 
 
+class StateDict(Mapping[str, "Tensor"]):
+    """A mapping that is pickled as a plain state dict, so ``torch.save`` gives an ordinary file."""
+
+    def _plain(self) -> OrderedDict[str, Any]:
+        return OrderedDict(self)
+
+    def __reduce__(self) -> Any:
+        return self._plain().__reduce__()
+
+    def __copy__(self) -> Any:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+
 @dataclass(eq=False, repr=False)
-class Weights(Mapping[str, "Tensor"]):
+class Weights(StateDict):
     """A lazy mapping of names to tensors, with what is known about where they were saved."""
 
     format: str
@@ -52,6 +75,11 @@ class Weights(Mapping[str, "Tensor"]):
     """As a reference: the keys that a sound save may leave out."""
     computed: frozenset[str] = frozenset()
     """As a reference: the keys whose values were calculated, so match only up to rounding."""
+    per_rank: Mapping[str, tuple[Tensor, ...] | None] | None = None
+    """As a reference: the buffers that differ by rank, each with the other ranks' copies.
+
+    A save may hold any one copy. With None the copies are unknown, and rank 0 alone judges it.
+    """
     world_size: int | None = None
     config: dict[str, Any] | None = None
     adapter_config: dict[str, Any] | None = None
@@ -84,6 +112,18 @@ class Damaged(Exception):
     def __init__(self, *findings: Finding) -> None:
         super().__init__(*findings)
         self.findings = list(findings)
+
+
+def require_whole(name: str, tensor: Tensor) -> None:
+    """Refuse a tensor that gives a whole shape while it holds only a slice of the values."""
+    for cls in type(tensor).__mro__:
+        if cls.__name__ in ("DTensor", "ShardedTensor"):
+            raise Zero3Error(
+                f"{name!r} is a {cls.__name__}, as FSDP and tensor parallelism make, and only "
+                "ZeRO's partitions can be judged; gather it first, as with full_tensor()"
+            )
+        if cls.__name__ == "FakeTensor":
+            raise Zero3Error(f"{name!r} is a FakeTensor and has no values; use a real model")
 
 
 def tie_groups(identities: Mapping[str, object]) -> dict[str, tuple[str, ...]]:

@@ -109,7 +109,8 @@ def latest_tag(folder: Path) -> str | None:
     if not (folder / "latest").is_file():
         return None
     try:
-        return read_text(folder / "latest").strip()
+        # As DeepSpeed reads it, for which a byte-order mark is part of the name.
+        return read_text(folder / "latest", errors="replace").strip()
     except Damaged:
         return None
 
@@ -158,6 +159,8 @@ def _in_folder(folder: Path, files: list[str]) -> list[Checkpoint]:
         files = [name for name in files if not name.endswith("_states.pt")]
     else:
         found = []
+    if any(name.endswith(".distcp") for name in files):
+        found.append(Checkpoint(folder, _refuse_distcp))
     indexes = [folder / name for name in files if _INDEX.fullmatch(name)]
     found += [Checkpoint(index, read_sharded) for index in indexes]
     listed = {name for index in indexes for name in _shards_of(index)}
@@ -194,6 +197,8 @@ def _promised(folder: Path, files: list[str], found: list[Checkpoint]) -> Iterat
         held = os.listdir(folder / tag) if os.path.isdir(folder / tag) else []
         if not any(RANK_FILE.fullmatch(name) for name in held):
             message = f"it names the tag {tag[:80]!r}, which holds no rank files"
+            if tag.startswith(("\ufeff", "\ufffd")):
+                message += "; save it as UTF-8 without a byte-order mark"
             yield _absent(folder / "latest", finding("missing-file", message))
 
 
@@ -227,6 +232,14 @@ def _absent(path: Path, why: Finding) -> Checkpoint:
 
 def _fail(why: Finding, _: Path) -> Weights:
     raise Damaged(why)
+
+
+def _refuse_distcp(folder: Path) -> Weights:
+    raise refuse(
+        folder,
+        "an FSDP checkpoint (torch.distributed.checkpoint), which cannot be judged; merge it with "
+        "`accelerate merge-weights` and check the result",
+    )
 
 
 def _shards_of(index: Path) -> set[str]:

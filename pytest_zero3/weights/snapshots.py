@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.weights import buffers
 from pytest_zero3.weights.adapters import adapter_weights
-from pytest_zero3.weights.base import Spec, Weights, tie_groups
+from pytest_zero3.weights.base import Spec, StateDict, Weights, require_whole, tie_groups
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,7 +26,7 @@ _INNER = {
 }
 
 
-class Snapshot(Mapping[str, "Tensor"]):
+class Snapshot(StateDict):
     """A model's whole state dict at one moment, on the CPU. Made by :func:`snapshot`.
 
     Each look-up returns a fresh copy, so that nothing done to it can change the truth.
@@ -50,6 +52,10 @@ class Snapshot(Mapping[str, "Tensor"]):
     def __len__(self) -> int:
         return len(self._state)
 
+    def _plain(self) -> OrderedDict[str, Any]:
+        # Not through look-ups, whose copies would untie the tied weights.
+        return self._state if isinstance(self._state, OrderedDict) else OrderedDict(self._state)
+
     def __repr__(self) -> str:
         adapters = f", adapters {', '.join(self._adapters)}" if self._adapters else ""
         return f"<snapshot of {len(self._weights)} tensors{adapters}>"
@@ -57,15 +63,23 @@ class Snapshot(Mapping[str, "Tensor"]):
 
 def snapshot(model: Any) -> Snapshot:
     """Copy a model's state dict, whole, to the CPU. Under ZeRO-3 every rank must call this."""
+    return take(model, on_all_ranks=False)
+
+
+def take(model: Any, on_all_ranks: bool) -> Snapshot:
+    """``on_all_ranks`` promises that every rank makes this call, whatever the stage."""
     import torch
 
+    _require_no_model_parallelism(model)
     model = _unwrap(model)
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    state: dict[str, Any] = {}
+    state: OrderedDict[str, Any] = OrderedDict()
     copies: dict[int, Tensor] = {}
-    world_size = None
+    group, partitioned = None, False
     # Held to the end of the loop: the id of a freed tensor could be given to another.
     live = model.state_dict(keep_vars=True)
+    if hasattr(live, "_metadata"):  # the modules' versions, which load_state_dict reads
+        vars(state)["_metadata"] = live._metadata
     for name, value in live.items():
         if not isinstance(value, torch.Tensor):
             state[name] = copy.deepcopy(value)
@@ -75,7 +89,8 @@ def snapshot(model: Any) -> Snapshot:
         if id(value) not in copies:
             copies[id(value)] = _whole(name, value)
         if _is_partitioned(value):
-            world_size = torch.distributed.get_world_size(value.ds_process_group)
+            group = value.ds_process_group
+            partitioned = True
         state[name] = copies[id(value)]
     tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
     weights = Weights(
@@ -83,7 +98,12 @@ def snapshot(model: Any) -> Snapshot:
         {name: Spec.of(tensor) for name, tensor in tensors.items()},
         tensors.__getitem__,
         ties=tie_groups({name: id(tensor) for name, tensor in tensors.items()}),
-        world_size=world_size,
+        per_rank=(
+            buffers.exchange(model, tensors, group)
+            if partitioned or on_all_ranks
+            else buffers.left_to_rank_0(model, tensors)
+        ),
+        world_size=torch.distributed.get_world_size(group) if partitioned else None,
     )
     return Snapshot(state, weights, adapter_weights(model, weights))
 
@@ -117,6 +137,26 @@ def _unwrap(model: Any) -> Any:
     return model
 
 
+def _require_no_model_parallelism(model: Any) -> None:
+    """Refuse a model of which this rank holds only a part, by any scheme other than ZeRO."""
+    for module in _unwrap(model).modules():
+        classes = {cls.__name__ for cls in type(module).__mro__}
+        if "FullyShardedDataParallel" in classes:
+            scheme = "FSDP"
+        elif "PipelineModule" in classes and getattr(module, "num_stages", 1) > 1:
+            scheme = "pipeline parallelism"
+        elif "MoE" in classes and getattr(module, "ep_size", 1) > 1:
+            scheme = "expert parallelism"
+        elif "TensorParallel_Layer" in classes and getattr(module, "tp_world_size", 1) > 1:
+            scheme = "tensor parallelism"
+        else:
+            continue
+        raise Zero3Error(
+            f"this model is split over the ranks by {scheme}, and only ZeRO's partitions can be "
+            "gathered; compare with the state dict of an unsplit model"
+        )
+
+
 def _is_partitioned(parameter: object) -> bool:
     return getattr(parameter, "ds_tensor", None) is not None
 
@@ -125,6 +165,7 @@ def _whole(name: str, tensor: Any) -> Tensor:
     import torch
     import torch.distributed as dist
 
+    require_whole(name, tensor)
     if tensor.is_meta:
         raise Zero3Error(f"{name!r} is on the meta device and has no values: load the model first")
     if not _is_partitioned(tensor):

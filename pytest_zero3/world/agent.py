@@ -6,11 +6,13 @@ Run as ``python -m pytest_zero3.world.agent HOST PORT NODES NODE_RANK RANKS_PER_
 from __future__ import annotations
 
 import os
+import shutil
 import socket
 import sys
 import threading
 
 from pytest_zero3.world.processes import kill_descendants
+from pytest_zero3.world.wire import SOCKETS_VARIABLE
 
 
 def _end_with_controller() -> None:
@@ -18,11 +20,16 @@ def _end_with_controller() -> None:
     while os.read(0, 1):
         pass
     kill_descendants(os.getpid())
+    shutil.rmtree(os.environ[SOCKETS_VARIABLE], ignore_errors=True)
     os._exit(1)
 
 
 def main(host: str, port: str, nodes: str, node_rank: str, ranks: str, log_dir: str) -> None:
     threading.Thread(target=_end_with_controller, daemon=True).start()
+    # torchrun takes its defaults from these, and in a cluster's job they name that job's store.
+    for name in [name for name in os.environ if name.startswith("PET_")]:
+        del os.environ[name]
+    import torch
     from torch.distributed import TCPStore
     from torch.distributed.run import main as torchrun
 
@@ -33,7 +40,13 @@ def main(host: str, port: str, nodes: str, node_rank: str, ranks: str, log_dir: 
         server = socket.create_server((host, int(port)))
         port = str(server.getsockname()[1])
         store = TCPStore(
-            host, int(port), is_master=True, multi_tenant=True, master_listen_fd=server.detach()
+            host,
+            int(port),
+            is_master=True,
+            multi_tenant=True,
+            master_listen_fd=server.detach(),
+            # Before torch 2.8, the libuv server cannot be given a socket.
+            use_libuv=torch.__version__ >= "2.8",
         )
     torchrun(
         [

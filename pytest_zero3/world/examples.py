@@ -34,8 +34,17 @@ class _Settled(BaseException):
         self.reports = reports
 
 
+class _Quit(BaseException):
+    """Carries ``pytest.exit`` past Hypothesis, which would take it for a failure to shrink."""
+
+
 def is_property(item: pytest.Item) -> bool:
     return bool(getattr(getattr(item, "obj", None), "is_hypothesis_test", False))
+
+
+def is_discard(error: dict[str, Any]) -> bool:
+    """Whether this is how ``assume()`` ends an example."""
+    return bool(error["type"] == "UnsatisfiedAssumption")
 
 
 def _encode(example: dict[str, Any]) -> str:
@@ -64,9 +73,12 @@ def search(item: Any, run_example: Callable[[str], Reports]) -> Reports:
     def in_a_world(*args: Any, **kwargs: Any) -> None:
         given = inspect.signature(inner).bind(*args, **kwargs).arguments
         example = {name: value for name, value in given.items() if name not in undrawn}
-        reports = run_example(_encode(example))
-        errors = [getattr(report, "zero3_error", {}).get("type") for report in reports]
-        hypothesis.assume("UnsatisfiedAssumption" not in errors)
+        try:
+            reports = run_example(_encode(example))
+        except pytest.exit.Exception as error:
+            raise _Quit from error
+        errors = [getattr(report, "zero3_error", None) for report in reports if report.failed]
+        hypothesis.assume(not (errors and all(error and is_discard(error) for error in errors)))
         latest[:] = reports
         if any(report.failed for report in reports):
             raise _Falsified(reports, example)
@@ -86,6 +98,8 @@ def search(item: Any, run_example: Callable[[str], Reports]) -> Reports:
         lines = [f"{name}={value!r}" for name, value in error.example.items()]
         add_text(failure, "Falsifying example", "\n".join(lines))
         return error.reports
+    except _Quit as leaving:
+        raise leaving.__cause__ or leaving from None
     except _Settled as settled:
         return settled.reports or fault_reports(item, Fault("Zero3Error", str(settled.__cause__)))
     except Exception as error:  # a health check, a flaky example or a broken strategy

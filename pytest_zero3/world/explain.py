@@ -58,6 +58,8 @@ def position(record: RankRecord, now: float) -> str:
     if not record.beat or is_silent(record, now):
         return "silent, so in native code; if it could, it printed its stack to stderr"
     state = f"waiting in {name}" if (name := record.beat["collective"]) else "running"
+    if threads := record.beat["threads"]:
+        state += f", with other threads at work ({', '.join(threads)})"
     return "\n".join([state, *_frames(record.beat["stack"])])
 
 

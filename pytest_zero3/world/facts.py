@@ -10,20 +10,34 @@ from pytest_zero3.world.wire import Message
 
 # How gloo, NCCL and the store say that another rank has gone.
 _PEER_GONE = re.compile(
-    r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Socket closed|Socket unexpectedly)"
-    r"|remote process exit|NCCL communicator was aborted|ncclRemoteError",
-    re.DOTALL,
+    r"Connection (closed|reset) by peer|Broken pipe|Socket closed|Socket unexpectedly"
+    r"|remote process exit|NCCL communicator was aborted|ncclRemoteError"
 )
 _MAX_MESSAGE = 20_000
 
 
-def describe_error(error: BaseException) -> Message:
+def _message(error: BaseException) -> str:
     try:
-        message = str(error)[:_MAX_MESSAGE]
+        return str(error)[:_MAX_MESSAGE]
     except Exception:
-        message = "<unprintable>"
-    echo = isinstance(error, RuntimeError) and bool(_PEER_GONE.search(message))
-    return {"type": type(error).__name__, "message": message, "echo": echo}
+        return "<unprintable>"
+
+
+def _is_echo(error: BaseException) -> bool:
+    """Whether torch.distributed lost a peer, or a library has wrapped the error that says so."""
+    chain: list[BaseException] = [error]
+    while (cause := chain[-1].__cause__) and cause not in chain:
+        chain.append(cause)
+    for each in chain:
+        text = _message(each)
+        from_torch = "gloo" in text.lower() or "NCCL" in text or "Dist" in type(each).__name__
+        if isinstance(each, RuntimeError) and from_torch and _PEER_GONE.search(text):
+            return True
+    return False
+
+
+def describe_error(error: BaseException) -> Message:
+    return {"type": type(error).__name__, "message": _message(error), "echo": _is_echo(error)}
 
 
 def describe_process() -> Message:

@@ -11,7 +11,16 @@ import sys
 
 from pytest_zero3.world.processes import die_with_parent
 from pytest_zero3.world.relay import Relay, next_job
-from pytest_zero3.world.wire import ADDRESS_VARIABLE, Channel
+from pytest_zero3.world.wire import ADDRESS_VARIABLE, Channel, Message
+
+
+def _confine(controller: Channel, job: Message) -> None:
+    from pytest_zero3.adapt import confine
+
+    os.environ.update({k: v for k, v in job["env"].items() if not k.startswith("PYTHON")})
+    if reason := confine.install(job["plan"]["scratch"], job["cwd"]):
+        text = f"other programs and native code are not kept from changing files, as {reason}"
+        controller.send("event", event="adapted", text=text)
 
 
 def main() -> None:
@@ -27,6 +36,8 @@ def main() -> None:
         serve_warm(controller, setup)
         return
     while job := next_job(controller):
+        if job.get("plan", {}).get("tiny"):
+            _confine(controller, job)
         relay = Relay(controller)
         python = job.get("python") or sys.executable
         command = [python, "-u", "-m", f"pytest_zero3.world.{setup['child']}"]

@@ -3,50 +3,68 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from time import monotonic
 
-from pytest_zero3.world import explain
+from pytest_zero3.world import deadlock, explain
 from pytest_zero3.world.console import Console
 from pytest_zero3.world.heartbeat import INTERVAL
-from pytest_zero3.world.records import Fault, JobResult, RankRecord
+from pytest_zero3.world.records import Fault, JobResult, RankRecord, Weight, name_ranks, weigh
 from pytest_zero3.world.torchrun import Torchrun
 from pytest_zero3.world.wire import Message
 
 #: Seconds for torchrun, imports and collection, which a test's deadline does not count.
 START_UP = 600.0
-#: Seconds that the other ranks get to finish once one has failed.
+#: Seconds that the other ranks get to finish once one has really failed.
 GRACE = 3.0
-#: Seconds that every rank must stand still in a collective for it to be a deadlock.
-STALL = 2.0
-#: The share of a core below which a waiting rank counts as standing still.
-_IDLE = 0.05
+#: Characters kept of each stream: per rank and phase of a test, and per rank of a script.
+TEST_OUTPUT, SCRIPT_OUTPUT = 200_000, 16_000_000
 _KILL_PATIENCE = 10.0
+
+
+@dataclass(frozen=True)
+class Rules:
+    """When a job is cut short."""
+
+    #: The deadline, in seconds from when every rank has begun.
+    timeout: float
+    #: See `deadlock.STALL`.
+    stall: float = deadlock.STALL
+    #: Whether a failure may turn out to be an expected one, so that none may end the other ranks.
+    expects_failures: bool = False
+    is_script: bool = False
 
 
 class Job:
     """One test or script on one torchrun.
 
-    It is over when every rank has finished, shortly after the first failure, at a deadlock or at
-    the deadline. Then the children are killed; the hosts live on.
+    It is over when every rank has finished, shortly after the first real failure, when the world
+    can go no further, or at the deadline. Then the children are killed; the hosts live on. A skip
+    or an expected failure on one rank leaves the others all their time.
     """
 
     def __init__(
-        self, torchrun: Torchrun, timeout: float, console: Console, output_limit: int, stall: float
+        self,
+        torchrun: Torchrun,
+        rules: Rules,
+        console: Console,
+        clock: Callable[[], float] = monotonic,
     ) -> None:
         self._torchrun = torchrun
-        self._timeout = timeout
+        self._rules = rules
         self._console = console
-        self._stall = stall
-        self._ranks = [RankRecord(rank, output_limit) for rank in range(torchrun.size)]
+        self._clock = clock
+        limit = SCRIPT_OUTPUT if rules.is_script else TEST_OUTPUT
+        self._ranks = [RankRecord(rank, limit) for rank in range(torchrun.size)]
         self._result = JobResult(self._ranks)
         self._began: float | None = None
-        self._last_ending = 0.0
+        self._first_failure: float | None = None
         self._abandoned = False
 
     def run(self, job: Message) -> JobResult:
         for record in self._ranks:
             self._torchrun.send(record.rank, "job", **job)
-        sent = monotonic()
+        sent = self._clock()
         while not all(record.over for record in self._ranks) and not self._cut_short(sent):
             self._listen(0.05)
         self._end_children()
@@ -55,46 +73,46 @@ class Job:
 
     def _listen(self, timeout: float) -> None:
         for rank, message in self._torchrun.poll(timeout):
-            self._hear(self._ranks[rank], message, monotonic())
+            self._hear(self._ranks[rank], message, self._clock())
 
     def _listen_until(self, condition: Callable[[], object], patience: float) -> bool:
-        deadline = monotonic() + patience
-        while not condition() and monotonic() < deadline:
+        deadline = self._clock() + patience
+        while not condition() and self._clock() < deadline:
             self._listen(0.02)
         return bool(condition())
 
     def _hear(self, record: RankRecord, message: Message, now: float) -> None:
-        troubled, was_over = False, record.over
         match message["kind"]:
             case "output":
                 if not self._console.show(record.rank, message["text"]):
                     record.output[record.phase, message["stream"]].write(message["text"])
+            case "event":
+                record.events.append(message)
+            case "exited":
+                self._hear_exit(record, message, now)
+            case _ if record.killed:
+                pass  # Ranks do not all die at once, and the last ones complain of the first.
             case "collected":
                 record.output.clear()  # a cold child's own pytest header
             case "began":
-                record.began = True
-                if all(each.began for each in self._ranks):
-                    self._began = now
+                self._hear_beginning(record, message, now)
             case "beat":
-                _note_beat(record, message, now)
-            case "report" if message["report"].get("$report_type") != "TestReport":
-                record.subtests.append(message["report"])
+                deadlock.note_beat(record, message)
+                record.beat_time = now
             case "report":
-                record.reports[message["report"]["when"]] = message["report"]
-                troubled = message["report"]["outcome"] != "passed"
+                self._hear_report(record, message["report"], now)
             case "warning":
                 record.warnings.append(message)
-            case "event":
-                record.events.append(message)
             case "raised":
-                record.raised, troubled = message["error"], True
+                record.raised = message["error"]
+                self._note_trouble(record, now, is_failure=True)
             case "done" | "leaving":
                 record.farewell, record.done = message, message["kind"] == "done"
-            case "exited":
-                record.status = message["status"]
-                troubled = not record.killed and not (record.farewell and record.status == 0)
+                record.counts = message["counts"]
             case "stopped":
-                record.stopped_by, troubled = message["signal"], True
+                record.stopped_by = message["signal"]
+                self._note_death(record, now)
+                self._kill([record])
             case "debugging":
                 self._console.attach(record.rank)
             case "prompt":
@@ -104,15 +122,55 @@ class Job:
             case "refused":
                 self._result.fault, self._abandoned = Fault("Crash", message["text"]), True
             case "cannot_fork":
-                self._result.cannot_fork, self._abandoned = message["text"], True
-        if record.over and not was_over:
-            self._last_ending = now
-        if troubled and record.trouble_time is None:
-            record.trouble_time = now
+                self._result.cannot_fork = message
+
+    def _hear_beginning(self, record: RankRecord, message: Message, now: float) -> None:
+        record.began, record.parameters = True, message.get("parameters")
+        if not all(each.began for each in self._ranks):
+            return
+        self._began = now
+        # The same values under other ids: their order differs from process to process.
+        own, siblings = self._ranks[0].parameters or (None, None)
+        if others := [
+            each.rank
+            for each in self._ranks
+            if each.parameters and each.parameters[0] != own and each.parameters[1] == siblings
+        ]:
+            self._result.fault = Fault(
+                "Zero3Error",
+                f"{name_ranks(others)} got other parameters than rank 0 under this test id, as "
+                "their order differs between processes; parametrize over a list, or sort them",
+            )
+
+    def _hear_report(self, record: RankRecord, report: Message, now: float) -> None:
+        if report.get("$report_type") != "TestReport":
+            record.subtests.append(report)
+            return
+        weight = weigh(report)
+        # A rank that passes against a strict xfail has not failed while another may yet xfail.
+        if weight < Weight.STRICT_XPASS:
+            self._note_trouble(record, now, weight == Weight.FAILURE)
+        record.reports[report["when"]] = report
+
+    def _hear_exit(self, record: RankRecord, message: Message, now: float) -> None:
+        record.status, record.quiet_since = message["status"], message["time"]
+        if not (record.killed or record.done or (self._rules.is_script and record.status == 0)):
+            self._note_death(record, now)
+
+    def _note_death(self, record: RankRecord, now: float) -> None:
+        self._note_trouble(record, now, is_failure=record.xfail_reason is None)
+        if not record.began and self._first_failure is None:  # so no other rank can begin
+            self._first_failure = now
+
+    def _note_trouble(self, record: RankRecord, now: float, is_failure: bool) -> None:
+        if record.left_in is None:
+            record.left_in, record.trouble_time = record.phase, now
+        if is_failure and not self._rules.expects_failures and self._first_failure is None:
+            self._first_failure = now
 
     def _cut_short(self, sent: float) -> bool:
-        now, result = monotonic(), self._result
-        if self._abandoned or result.quit:
+        now, result = self._clock(), self._result
+        if result.fault or result.quit or result.cannot_fork:
             return True
         if self._torchrun.broken:
             self._listen_until(lambda: False, 0.3)  # torchrun's last words
@@ -120,62 +178,60 @@ class Job:
             return True
         if self._console.attached:
             return False
-        troubles = [each.trouble_time for each in self._ranks if each.trouble_time is not None]
-        if troubles:
-            return self._wind_down(now - min(troubles), now)
+        if self._first_failure is not None:
+            return self._wind_down(now - self._first_failure)
         if self._began is None:
-            if now - sent < START_UP:
-                return False
-            self._abandoned = True
-            headline = f"the world did not start in {START_UP:.0f} s"
-            result.fault = Fault("Timeout", f"{headline}\n{self._torchrun.log_tail()}")
-        elif self._stalled(now, self._stall) or self._left_behind(now):
+            if now - sent > START_UP:
+                self._abandoned = True
+                headline = f"the world did not start in {START_UP:.0f} s"
+                result.fault = Fault("Timeout", f"{headline}\n{self._torchrun.log_tail()}")
+        elif self._is_stuck():
+            if deadlock.is_excused(self._ranks):
+                return not self._release()
             result.fault = explain.hang(self._ranks, None, now)
-        elif now - self._began > self._timeout and not self._console.debugs_failures:
+        elif self._waits_for_leavers():
+            self._release()
+        elif now - self._began > self._rules.timeout and not self._console.debugs_failures:
             self._dump_silent_ranks(now)
-            result.fault = explain.hang(self._ranks, self._timeout, now)
+            result.fault = explain.hang(self._ranks, self._rules.timeout, now)
         return result.fault is not None
 
-    def _wind_down(self, elapsed: float, now: float) -> bool:
-        if self._stalled(now, INTERVAL):
-            # Killing the ranks that have finished breaks the collective that the others wait in,
-            # so those fail too and tear their fixtures down.
-            self._kill([record for record in self._ranks if record.done])
+    def _stands_still(self, seconds: float) -> bool:
+        return deadlock.stands_still(self._ranks, seconds, self._torchrun.device)
+
+    def _is_stuck(self) -> bool:
+        rules = self._rules
+        return self._stands_still(rules.stall) and self._stands_still(
+            deadlock.patience(self._ranks, rules.stall, rules.timeout)
+        )
+
+    def _waits_for_leavers(self) -> bool:
+        """Whether counts prove early that the ranks wait in vain for one that left the test."""
+        return (
+            any(record.done and record.status is None for record in self._ranks)
+            and self._stands_still(INTERVAL)
+            and deadlock.waits_for_finished(self._ranks)
+            and deadlock.is_excused(self._ranks)
+        )
+
+    def _release(self) -> bool:
+        """Kill the finished ranks, and say whether there were any.
+
+        That breaks the collective in which the others wait, so they end too and tear their
+        fixtures down.
+        """
+        finished = [record for record in self._ranks if record.done and record.status is None]
+        self._kill(finished)
+        return bool(finished)
+
+    def _wind_down(self, elapsed: float) -> bool:
+        if self._stands_still(INTERVAL):
+            self._release()
         # A slow teardown after a failure is no reason to stop, short of the deadline.
         tearing_down = all(record.over or record.phase == "teardown" for record in self._ranks)
-        if tearing_down and not self._stalled(now, self._stall):
-            return elapsed > max(GRACE, self._timeout)
+        if tearing_down and not self._stands_still(self._rules.stall):
+            return elapsed > max(GRACE, self._rules.timeout)
         return elapsed > GRACE
-
-    def _stalled(self, now: float, seconds: float) -> bool:
-        """Whether every rank has finished, or has stood still in a collective for so long.
-
-        Waiting for a slow rank does not count: its finishing may have just ended that wait.
-        """
-        return all(
-            record.over
-            or (
-                min(_still_for(record, now), record.beat_time - self._last_ending) >= seconds
-                and _waits_idly(record)
-            )
-            for record in self._ranks
-        )
-
-    def _left_behind(self, now: float) -> bool:
-        """Whether a rank stands still, having entered a collective that a finished one has not.
-
-        NCCL waits by spinning, outside the call that began the collective, so only counts tell.
-        """
-        if self._torchrun.device != "cuda":
-            return False
-        finished = [record.farewell["counts"] for record in self._ranks if record.farewell]
-        return any(
-            count > counts.get(group, count)
-            for record in self._ranks
-            if record.beat and not record.over and _still_for(record, now) >= self._stall
-            for group, count in record.beat["counts"].items()
-            for counts in finished
-        )
 
     def _dump_silent_ranks(self, now: float) -> None:
         silent = [record for record in self._ranks if explain.is_silent(record, now)]
@@ -191,26 +247,9 @@ class Job:
 
     def _end_children(self) -> None:
         self._kill(self._ranks)
-        if self._abandoned or not self._listen_until(
+        hosts_in_step = not (self._abandoned or self._result.cannot_fork) and self._listen_until(
             lambda: self._torchrun.broken or all(each.status is not None for each in self._ranks),
             _KILL_PATIENCE,
-        ):
+        )
+        if not hosts_in_step:
             self._torchrun.broken = self._torchrun.broken or "its hosts are out of step"
-
-
-def _note_beat(record: RankRecord, beat: Message, now: float) -> None:
-    last = record.beat
-    if not last or (last["stack"], last["counts"]) != (beat["stack"], beat["counts"]):
-        record.still_since, record.still_cpu = now, beat["cpu"]
-    record.beat, record.beat_time = beat, now
-
-
-def _still_for(record: RankRecord, now: float) -> float:
-    return 0.0 if explain.is_silent(record, now) else record.beat_time - record.still_since
-
-
-def _waits_idly(record: RankRecord) -> bool:
-    if not (record.beat and record.beat["collective"]):
-        return False
-    busy = record.beat["cpu"] - record.still_cpu
-    return bool(busy <= _IDLE * (record.beat_time - record.still_since))

@@ -5,29 +5,25 @@ from __future__ import annotations
 import copy
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any
 
 import pytest
 
 from pytest_zero3.world import explain
-from pytest_zero3.world.records import Fault, JobResult, RankRecord, name_ranks
+from pytest_zero3.world.records import (
+    PHASES,
+    Fault,
+    JobResult,
+    RankRecord,
+    Weight,
+    name_ranks,
+    weigh,
+)
 from pytest_zero3.world.wire import Message
 
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
-
-
-class Weight(IntEnum):
-    """Which rank speaks for the world: the lowest weight, and of those the earliest."""
-
-    FAILURE = 0
-    FAULT = 1
-    EXPECTED_FAILURE = 2
-    SKIP = 3
-    ECHO = 4
-    STRICT_XPASS = 5
-    PASS = 6
 
 
 @dataclass
@@ -38,27 +34,21 @@ class Voice:
     report: pytest.TestReport
     weight: Weight
     error: Message | None
+    #: Whether this is a death that came before any other rank's trouble, and so may be its cause.
+    is_first_death: bool = False
 
     @property
-    def order(self) -> tuple[int, float]:
-        return self.weight, (self.record and self.record.trouble_time) or 0.0
+    def order(self) -> tuple[object, ...]:
+        """The voice that sorts first leads. Which rank was quicker decides only for a death."""
+        phase, rank = PHASES.index(self.report.when or ""), self.record.rank if self.record else 0
+        is_death = bool(self.record and explain.death(self.record))
+        return self.weight, not self.is_first_death, is_death, phase, rank
 
     @property
     def gist(self) -> object:
         """Equal for ranks that failed alike."""
         crash = getattr(self.report.longrepr, "reprcrash", None)
         return self.weight, _ADDRESS.sub("", str(crash or self.report.longrepr))
-
-
-def _weigh(report: pytest.TestReport, error: Message | None) -> Weight:
-    if error and error["echo"]:
-        return Weight.ECHO
-    if report.failed:
-        strict = not error and str(report.longrepr).startswith("[XPASS(strict)]")
-        return Weight.STRICT_XPASS if strict else Weight.FAILURE
-    if report.skipped:
-        return Weight.EXPECTED_FAILURE if hasattr(report, "wasxfail") else Weight.SKIP
-    return Weight.PASS
 
 
 def add_text(report: pytest.TestReport, title: str, text: str) -> None:
@@ -84,9 +74,17 @@ def fault_reports(item: pytest.Item, fault: Fault, when: str = "setup") -> list[
 
 
 class Merger:
-    def __init__(self, item: pytest.Item, result: JobResult) -> None:
+    """``is_expected(error)`` tells a failure that the controller will excuse, as a known bug's.
+
+    Such a failure never takes the place of another rank's real one.
+    """
+
+    def __init__(
+        self, item: pytest.Item, result: JobResult, is_expected: Callable[[Message], bool]
+    ) -> None:
         self._item = item
         self._ranks = result.ranks
+        self._is_expected = is_expected
         self._voices = [
             self._voice(record, data) for record in self._ranks for data in record.reports.values()
         ]
@@ -118,20 +116,29 @@ class Merger:
 
     def _voice(self, record: RankRecord, data: Message) -> Voice:
         report, error = self._load(data), data["zero3_rank"]["error"]
-        return Voice(record, report, _weigh(report, error), error)
+        weight = weigh(data)
+        if weight == Weight.FAILURE and error and self._is_expected(error):
+            weight = Weight.EXPECTED_FAILURE
+        return Voice(record, report, weight, error)
 
     def _add_fault(self, fault: Fault, phase: str, record: RankRecord | None) -> None:
         report = blank_report(self._item, phase)
         report.outcome, report.longrepr = "failed", fault.text
-        marks = [each.reports.get("setup", {}).get("zero3_rank", {}) for each in self._ranks]
-        if (
-            reason := next((m["xfail"] for m in marks if m.get("xfail") is not None), None)
-        ) is not None:
-            report.outcome, report.wasxfail = "skipped", reason
+        # A marker can hold on one rank alone. One that never got through set-up has not said.
+        concerned = [record] if record else [each for each in self._ranks if not each.done]
+        reasons = [each.xfail_reason for each in concerned if each.reports] or [
+            each.xfail_reason for each in self._ranks if each.reports
+        ]
         error = {"type": fault.type, "message": fault.text, "echo": False}
-        # A death may be the first cause, or follow from another rank's failure: time tells.
-        weight = Weight.FAILURE if record and report.failed else Weight.FAULT
-        self._voices.append(Voice(record, report, weight, error))
+        if reasons and None not in reasons:
+            report.outcome, report.wasxfail = "skipped", reasons[0] or ""
+        if report.skipped or self._is_expected(error):
+            weight = Weight.EXPECTED_FAILURE
+        else:
+            weight = Weight.FAILURE if record else Weight.FAULT
+        times = [each.trouble_time for each in self._ranks if each.trouble_time is not None]
+        is_first = bool(record and times and record.trouble_time == min(times))
+        self._voices.append(Voice(record, report, weight, error, is_first))
 
     def reports(self) -> list[pytest.TestReport]:
         """Set-up, subtests, call and teardown, as one process would have reported them."""
@@ -146,12 +153,15 @@ class Merger:
                     main.append(voice)
             last = [voice for voice in last if voice.report.when == "teardown"]
         verdict = self._verdict(main)
-        reports = [verdict]
+        reports = [*self._subtests(), verdict]
         if verdict.when == "call":
             setup = [v for v in main if v.report.when == "setup" and v.weight == Weight.PASS]
-            reports = [self._lead(setup, "setup"), *self._subtests(), verdict]
-        if not verdict.passed:  # what follows from the verdict is not a second failure
-            last = [voice for voice in last if voice.weight in (Weight.FAILURE, Weight.PASS)]
+            reports.insert(0, self._lead(setup, "setup"))
+        if not verdict.passed:  # What follows from the verdict is not a second failure.
+            kept = {Weight.FAILURE, Weight.PASS}
+            if all(voice.weight > Weight.FAULT for voice in main):
+                kept.add(Weight.FAULT)
+            last = [voice for voice in last if voice.weight in kept]
         reports.append(self._lead(last, "teardown"))
         for report in reports:
             if type(report) is pytest.TestReport:
@@ -197,6 +207,8 @@ class Merger:
                 lines.append(f"{who}: lost the connection, an echo of that failure")
             elif first.weight == Weight.SKIP:
                 lines.append(f"{who}: skipped")
+            elif first.weight == Weight.EXPECTED_FAILURE and lead.weight < first.weight:
+                lines.append(f"{who}: failed as expected")
             else:
                 lines.append(f"{who}: failed differently, as shown below")
                 others.append((f"on {who}", first.report.longreprtext))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,10 @@ import pytest
 from pytest_zero3 import libraries
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.settings import Settings
-from pytest_zero3.world import devices
+from pytest_zero3.world import devices, parameters
 from pytest_zero3.world.console import Console
-from pytest_zero3.world.job import STALL, Job
+from pytest_zero3.world.deadlock import STALL
+from pytest_zero3.world.job import Job, Rules
 from pytest_zero3.world.nodes import Followers
 from pytest_zero3.world.records import JobResult
 from pytest_zero3.world.torchrun import Torchrun
@@ -22,8 +24,6 @@ from pytest_zero3.world.wire import Message
 
 #: Hosts that may sit idle while a world of another size runs.
 MAX_IDLE_HOSTS = 8
-#: Characters kept of each stream: per rank and phase of a test, and per rank of a script.
-TEST_OUTPUT, SCRIPT_OUTPUT = 200_000, 16_000_000
 
 
 class Pool:
@@ -37,14 +37,16 @@ class Pool:
         self._learned: dict[Torchrun, list[str]] = {}
         self._numbers = itertools.count()
         self.followers: Followers | None = None
-        #: Why "auto" means cold here, once that is known.
-        self.cold_reason: str | None = None
+        #: Why "auto" means cold for every test, once that is known.
+        self._cold_reason: str | None = None
+        #: The same for single test modules, by node id. Warm hosts do not import them.
+        self._cold_modules: dict[str, str] = {}
         if settings.launch == "auto" and sys.platform != "linux":
-            self.cold_reason = f"forking is not safe on {sys.platform}"
+            self._cold_reason = f"forking is not safe on {sys.platform}"
 
     @property
     def launch(self) -> str:
-        return "cold" if self._settings.launch == "cold" or self.cold_reason else "warm"
+        return "cold" if self._settings.launch == "cold" or self._cold_reason else "warm"
 
     def device(self, size: int) -> str:
         asked, nodes = self._settings.device, self._settings.nnodes
@@ -64,32 +66,36 @@ class Pool:
             parent = self._config._tmp_path_factory.getbasetemp()  # type: ignore[attr-defined]
         return Path(tempfile.mkdtemp(prefix=f"{name}-", dir=parent))
 
-    def run_test(self, size: int, timeout: float, job: Message) -> JobResult:
-        if self.launch == "warm":
-            result = self._run_warm(size, timeout, job)
-            if not result.cannot_fork:
+    def run_test(self, size: int, rules: Rules, job: Message) -> JobResult:
+        module = job["nodeid"].partition("::")[0]
+        while self.launch == "warm" and module not in self._cold_modules:
+            result = self._run_warm(size, rules, job)
+            if not (refusal := result.cannot_fork):
                 return result
             if self._settings.launch == "warm":
-                raise Zero3Error(
-                    f"{result.cannot_fork}, so they cannot fork; use --zero-launch=cold"
-                )
-            self.cold_reason = result.cannot_fork
+                raise Zero3Error(f"{refusal['text']}, so they cannot fork; use --zero-launch=cold")
+            if refusal["modules"].keys() - self._cold_modules:
+                self._cold_modules |= refusal["modules"]
+            else:
+                self._cold_reason = refusal["text"]
             self._make_room(0)
-        return self._run_cold("collector", size, timeout, job | {"learned": []})
+        result = self._run_cold("collector", size, rules, job | {"learned": []})
+        result.cold_reason = self._cold_modules.get(module, self._cold_reason)
+        return result
 
     def run_script(self, size: int, timeout: float, job: Message) -> JobResult:
-        return self._run_cold("script", size, timeout, job)
+        return self._run_cold("script", size, Rules(timeout, is_script=True), job)
 
-    def _run_cold(self, child: str, size: int, timeout: float, job: Message) -> JobResult:
+    def _run_cold(self, child: str, size: int, rules: Rules, job: Message) -> JobResult:
         torchrun = self._start(size, {"launch": "cold", "child": child})
         try:
-            result = self._run(torchrun, timeout, job, script=child == "script")
+            result = self._run(torchrun, rules, job)
         finally:
             torchrun.stop()
         result.launch = "cold"
         return result
 
-    def _run_warm(self, size: int, timeout: float, job: Message) -> JobResult:
+    def _run_warm(self, size: int, rules: Rules, job: Message) -> JobResult:
         if torchrun := self._warm.pop(size, None):
             torchrun.poll(0)
             if torchrun.broken:  # while idle, which is no fault of this test
@@ -99,7 +105,7 @@ class Pool:
         torchrun = torchrun or self._start(size, {"launch": "warm"})
         try:
             learned = self._learned.pop(torchrun, [])
-            result = self._run(torchrun, timeout, job | {"learned": learned})
+            result = self._run(torchrun, rules, job | {"learned": learned})
         except BaseException:
             self._stop(torchrun)
             raise
@@ -127,16 +133,18 @@ class Pool:
             "path": self._path,
             "device": device,
             "pdb_rank": min(self._settings.pdb_rank, size - 1),
+            "must_fork": self._settings.launch == "warm",
+            "cold_modules": list(self._cold_modules) if mode["launch"] == "warm" else [],
+            # A script's ranks keep seeds of their own, as under any torchrun.
+            "env": {} if mode.get("child") == "script" else parameters.hash_seed(),
         }
         return Torchrun(size, device, setup, self.new_folder("zero3"), self.followers)
 
-    def _run(
-        self, torchrun: Torchrun, timeout: float, job: Message, script: bool = False
-    ) -> JobResult:
-        console = Console.of(self._config, torchrun.size, script)
-        # A lost packet between nodes looks like a deadlock for longer.
-        stall = STALL * (10 if self.followers else 1)
-        watch = Job(torchrun, timeout, console, SCRIPT_OUTPUT if script else TEST_OUTPUT, stall)
+    def _run(self, torchrun: Torchrun, rules: Rules, job: Message) -> JobResult:
+        console = Console.of(self._config, torchrun.size, rules.is_script)
+        if self.followers:  # A lost packet between nodes looks like a deadlock for longer.
+            rules = replace(rules, stall=10 * STALL)
+        watch = Job(torchrun, rules, console)
         # Hosts hold no GPU, so a lease lasts for one job. Nodes use their first GPUs, unleased.
         leased = torchrun.size if torchrun.device == "cuda" and not self.followers else 0
         with devices.visible(leased) as variables:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import os
 import sys
 import warnings
 from collections.abc import Iterable
@@ -67,22 +66,3 @@ def preload(modules: Iterable[str]) -> None:
     # keeps their pages shared with the host.
     gc.freeze()
     gc.enable()
-
-
-def why_not_fork(device: str) -> str | None:
-    """The reason that a child of this host could not use its device, if there is one."""
-    torch = sys.modules.get("torch")
-    if device != "cuda" or torch is None:
-        return None
-    if not torch.cuda.is_initialized():
-        # A library such as triton can start the driver behind torch's back. Only a child can
-        # tell: it then sees no device. Counting them makes no context on any GPU.
-        if not (pid := os.fork()):
-            usable = False
-            try:
-                usable = not torch.cuda._is_in_bad_fork() and torch._C._cuda_getDeviceCount() > 0
-            finally:
-                os._exit(int(not usable))
-        if not os.waitpid(pid, 0)[1]:
-            return None
-    return "an import started CUDA in the hosts"

@@ -9,6 +9,9 @@ import signal
 import sys
 
 _PR_SET_PDEATHSIG = 1
+#: In the command lines of the helpers that remove semaphores and shared memory. Each does that,
+#: and exits, once the processes that it serves have gone.
+_CLEANERS = (".resource_tracker import main", "torch_shm_manager")
 
 
 def die_with_parent() -> None:
@@ -17,9 +20,42 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def _kill(pid: int) -> None:
+    """Kill a process, unless it is one that cleans up after the others."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        with contextlib.suppress(psutil.Error):
+            if any(part in word for word in process.cmdline() for part in _CLEANERS):
+                return
+        process.kill()
+
+
+def _members(leader: int) -> set[int]:
+    import psutil
+
+    members = set()
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            if os.getpgid(pid) == leader:
+                members.add(pid)
+    return members
+
+
 def kill_group(leader: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
+    """Kill the members of a process group, with any that they start meanwhile. Ourselves last."""
+    try:
+        os.killpg(leader, 0)
+    except OSError:
+        return
+    seen = {os.getpid()}
+    while members := _members(leader) - seen:
+        for pid in members:
+            _kill(pid)
+        seen |= members
+    if os.getpgrp() == leader:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def kill_descendants(pid: int) -> None:
@@ -29,8 +65,7 @@ def kill_descendants(pid: int) -> None:
     with contextlib.suppress(psutil.Error):
         for process in reversed(psutil.Process(pid).children(recursive=True)):
             kill_group(process.pid)
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+            _kill(process.pid)
 
 
 def describe_exit(status: int) -> str:

@@ -7,6 +7,7 @@ import io
 import os
 import pdb
 import random
+import re
 import sys
 import traceback
 import warnings
@@ -23,7 +24,7 @@ from pytest_zero3.frameworks import engines, shims
 from pytest_zero3.world import examples, preload
 from pytest_zero3.world.facts import describe_error, describe_process
 from pytest_zero3.world.heartbeat import Heartbeat, collective_counts
-from pytest_zero3.world.wire import Channel, Message
+from pytest_zero3.world.wire import Channel, Message, clock
 
 #: The controller keeps the deadlines. This only has to outlast a debugging session.
 _GROUP_TIMEOUT = timedelta(hours=12)
@@ -64,6 +65,21 @@ def _join(device: str, name: str) -> None:
     random.seed(0)
 
 
+def _spare_deepspeeds_deprecations() -> None:
+    """Under a bare ``error`` filter, show what DeepSpeed and torch deprecate among themselves.
+
+    DeepSpeed calls functions that torch has deprecated, so no engine could be built otherwise. A
+    filter that names a category, a message or a module still makes these errors.
+    """
+    filters: list[Any] = warnings.filters  # type: ignore[assignment]
+    for place, (action, message, category, module, _) in enumerate(filters):
+        if (action, message, category, module) == ("error", None, Warning, None):
+            theirs = re.compile(r"(torch|deepspeed)(\.|$)")
+            kinds = (DeprecationWarning, FutureWarning)
+            filters[place:place] = [("default", None, kind, theirs, 0) for kind in kinds]
+            return
+
+
 class _RemoteInput(io.TextIOBase):
     """Standard input for pdb: each line is typed at the controller's terminal."""
 
@@ -98,6 +114,7 @@ class _Streamer:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
         # Ahead of plugins that rerun or fork tests, which would put the ranks out of step.
+        _spare_deepspeeds_deprecations()
         runtestprotocol(item, nextitem=None)
         return True
 
@@ -163,18 +180,19 @@ def _run(host: Channel, setup: Message, job: Message, item: pytest.Item) -> None
     if job["example"]:
         examples.bind(item, job["example"])
     _join(setup["device"], job["name"])
-    host.send("began")
-    heartbeat = Heartbeat(host)
-    heartbeat.start()
+    host.send("began", parameters=job["parameters"])
+    # It outlasts the test, whose threads may still enter a collective that another rank waits in.
+    Heartbeat(host).start()
     config.pluginmanager.register(_Streamer(host, config))
     item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-    heartbeat.end()
     # The child is killed rather than left to exit, so coverage cannot save on its way out.
     if (coverage := sys.modules.get("coverage")) and (measuring := coverage.Coverage.current()):
         measuring.stop()
         measuring.save()
     learned = preload.worth_learning(imported_before)
-    host.send("done", counts=collective_counts(), learned=learned, **describe_process())
+    host.send(
+        "done", time=clock(), counts=collective_counts(), learned=learned, **describe_process()
+    )
 
 
 def run(host: Channel, setup: Message, job: Message, item: pytest.Item) -> NoReturn:

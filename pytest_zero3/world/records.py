@@ -5,8 +5,38 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 from pytest_zero3.world.wire import Message
+
+PHASES = ("setup", "call", "teardown")
+
+
+class Weight(IntEnum):
+    """How much a rank's outcome counts. The lowest value decides the world's."""
+
+    FAILURE = 0
+    #: Something wrong with the whole world, such as a hang.
+    FAULT = 1
+    EXPECTED_FAILURE = 2
+    SKIP = 3
+    #: A lost connection to a rank that had ended.
+    ECHO = 4
+    STRICT_XPASS = 5
+    PASS = 6
+
+
+def weigh(report: Message) -> Weight:
+    """The weight of a serialised pytest report."""
+    error = report["zero3_rank"]["error"]
+    if error and error["echo"]:
+        return Weight.ECHO
+    if report["outcome"] == "failed":
+        strict = not error and str(report["longrepr"]).startswith("[XPASS(strict)]")
+        return Weight.STRICT_XPASS if strict else Weight.FAILURE
+    if report["outcome"] == "skipped":
+        return Weight.EXPECTED_FAILURE if "wasxfail" in report else Weight.SKIP
+    return Weight.PASS
 
 
 class Output:
@@ -43,6 +73,8 @@ class RankRecord:
     rank: int
     output_limit: int
     began: bool = False
+    #: See `parameters.fingerprints`.
+    parameters: tuple[str, str] | None = None
     #: Serialised pytest reports by phase, and those of subtests.
     reports: dict[str, Message] = field(default_factory=dict)
     subtests: list[Message] = field(default_factory=list)
@@ -51,11 +83,16 @@ class RankRecord:
     events: list[Message] = field(default_factory=list)
     #: The exception that ended a script.
     raised: Message | None = None
-    #: The latest heartbeat, when it came, and the first one since which nothing has moved.
+    #: The latest heartbeat, and when it reached the controller.
     beat: Message | None = None
     beat_time: float = 0.0
-    still_since: float = 0.0
-    still_cpu: float = 0.0
+    #: The heartbeat since which nothing has moved, and how many there have been from that one on.
+    first_still_beat: Message | None = None
+    still_beats: int = 0
+    #: How many collectives it has entered in each of its process groups.
+    counts: dict[str, int] = field(default_factory=dict)
+    #: By its own clock, since when it has been over with no thread left that could communicate.
+    quiet_since: float | None = None
     #: The child's last message, sent once its test or script is over.
     farewell: Message | None = None
     #: Whether a test has been through its whole protocol.
@@ -64,7 +101,8 @@ class RankRecord:
     #: Whether the controller ended it, in which case ``status`` is no news.
     killed: bool = False
     stopped_by: str | None = None
-    #: When it first failed, skipped or died.
+    #: In which phase, and when, it first failed, skipped or died.
+    left_in: str | None = None
     trouble_time: float | None = None
 
     def __post_init__(self) -> None:
@@ -81,6 +119,12 @@ class RankRecord:
             return "setup"
         in_call = self.reports["setup"]["outcome"] == "passed" and len(self.reports) == 1
         return "call" if in_call else "teardown"
+
+    @property
+    def xfail_reason(self) -> str | None:
+        """The reason of an xfail marker that accepts any failure of this rank, even a crash."""
+        reason: str | None = self.reports.get("setup", {}).get("zero3_rank", {}).get("xfail")
+        return reason
 
     def text(self, stream: str) -> str:
         return "".join(str(text) for (_, name), text in self.output.items() if name == stream)
@@ -99,10 +143,13 @@ class JobResult:
     ranks: list[RankRecord]
     device: str = ""
     launch: str = ""
+    #: Why it ran cold, where the user had left that choice to us.
+    cold_reason: str | None = None
     fault: Fault | None = None
     #: A rank called ``pytest.exit``, or its debugger was told to quit.
     quit: Message | None = None
-    cannot_fork: str | None = None
+    #: Why a host ran nothing, and the test modules to blame if there are any.
+    cannot_fork: Message | None = None
 
 
 def name_ranks(numbers: Iterable[int]) -> str:

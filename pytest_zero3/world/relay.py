@@ -11,9 +11,13 @@ import signal
 import socket
 import subprocess
 import sys
+from typing import Any
 
+from wrapt import register_post_import_hook
+
+from pytest_zero3.world import forking
 from pytest_zero3.world.processes import die_with_parent, kill_group
-from pytest_zero3.world.wire import Channel, Message
+from pytest_zero3.world.wire import SOCKETS_VARIABLE, Channel, Message, clock
 
 #: Makes a child print every thread's stack. Nothing else uses it, and by default it is ignored.
 _DUMP_SIGNAL = signal.SIGURG
@@ -27,7 +31,14 @@ def next_job(controller: Channel) -> Message | None:
     return message
 
 
+def _use_shared_folder(process: Any) -> None:
+    process.current_process()._config["tempdir"] = os.environ[SOCKETS_VARIABLE]
+
+
 def _settle_in() -> None:
+    # DataLoader workers would each make a folder for their sockets, and leave it when killed.
+    for package in ("multiprocessing", "multiprocess"):
+        register_post_import_hook(_use_shared_folder, f"{package}.process")
     die_with_parent()
     faulthandler.enable(2)
     faulthandler.register(_DUMP_SIGNAL, 2)
@@ -58,7 +69,7 @@ class Relay:
         """The child's pid in the host; the channel to the host in the child."""
         sys.stdout.flush()
         sys.stderr.flush()
-        if pid := os.fork():
+        if pid := forking.fork():
             return pid
         os.setpgid(0, 0)
         os.dup2(self._stdout, 1)
@@ -104,7 +115,7 @@ class Relay:
         for descriptor in self._streams:
             os.close(descriptor)
         self._child.close()
-        self._controller.send("exited", status=status)
+        self._controller.send("exited", status=status, time=clock())
 
     def _status(self, pid: int) -> int | None:
         changed, status = os.waitpid(pid, os.WNOHANG | os.WUNTRACED)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_zero3.world.processes import describe_exit, kill_descendants, kill_group
-from pytest_zero3.world.wire import ADDRESS_VARIABLE, Message, Switchboard
+from pytest_zero3.world.wire import ADDRESS_VARIABLE, SOCKETS_VARIABLE, Message, Switchboard
 
 if TYPE_CHECKING:
     from pytest_zero3.world.nodes import Followers
@@ -42,10 +43,11 @@ class Agent:
     def __init__(self, arguments: list[object], variables: dict[str, str], folder: Path) -> None:
         folder = Path(tempfile.mkdtemp(prefix="torchrun-", dir=folder))
         self.log = folder / "output.log"
+        self._sockets = tempfile.mkdtemp(prefix="zero3-mp-")
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "pytest_zero3.world.agent", *map(str, arguments), folder],
-                env=os.environ | variables,
+                env=os.environ | variables | {SOCKETS_VARIABLE: self._sockets},
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -57,6 +59,7 @@ class Agent:
             kill_descendants(self.process.pid)
             kill_group(self.process.pid)
         self.process.communicate()
+        shutil.rmtree(self._sockets, ignore_errors=True)
 
 
 class Torchrun:
@@ -81,6 +84,7 @@ class Torchrun:
         self._ranks_here = size // nodes
         self._board = Switchboard(host)
         variables = world_environment(device, nodes) | {ADDRESS_VARIABLE: self._board.address}
+        variables |= setup.get("env", {})
         self._agent = Agent([host, port, nodes, 0, self._ranks_here], variables, folder)
         if followers:
             followers.start(self._ranks_here, variables)

@@ -8,13 +8,22 @@ import secrets
 import selectors
 import socket
 import threading
+import time
 from collections import deque
 from typing import Any
 
 Message = dict[str, Any]
 
 ADDRESS_VARIABLE = "PYTEST_ZERO3_CONTROLLER"
+#: A folder with a short path for the sockets of multiprocessing, which goes with the torchrun.
+SOCKETS_VARIABLE = "PYTEST_ZERO3_SOCKETS"
 _MAX_GREETING = 1024
+_EPOCH = time.time() - time.monotonic()
+
+
+def clock() -> float:
+    """The time to put in a message. It never jumps, and all processes agree on it."""
+    return _EPOCH + time.monotonic()
 
 
 class Channel:

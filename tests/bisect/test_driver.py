@@ -62,7 +62,7 @@ def test_from_releases_to_the_commit_that_broke_it(history, patched):
         "  subject:      Break it (#2)\n  author date:  2025-01-04T12:00:00+00:00\n"
         "  pull request: #2 https://github.com/some/lib/pull/2\n"
     )
-    assert "[#2](https://github.com/some/lib/pull/2)" in render.to_markdown(result)
+    assert "[#2](https://github.com/some/lib/pull/2)" in render.to_markdown(result, str)
 
 
 def test_a_fix_released_from_a_patch_branch(history, patched):
@@ -112,7 +112,7 @@ def test_unknowns_give_a_range_and_never_an_answer(history):
         assert (result.commit.found, result.conclusive) == (None, False)
         assert bool(result.notes) == (limit == 2)
     assert "first bad commit: " not in render.to_text(result)
-    assert r"Murky \*5\*" in render.to_markdown(result)
+    assert r"Murky \*5\*" in render.to_markdown(result, str)
 
 
 def test_repositories_that_cannot_be_searched(history, patched, tmp_path):

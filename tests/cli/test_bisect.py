@@ -32,7 +32,7 @@ def test_the_release_that_broke_it_even_if_that_is_expected(bisect):
     Path("test_lib.py").write_text(
         fixtures.TEST.replace("def test", "import pytest\n@pytest.mark.xfail\ndef test")
     )
-    done = bisect("--good 1.0 --bad 1.4")
+    done = bisect("--good 1.0 --bad 1.4", "--zero-stage=3 test_lib.py")
     assert (done.status, done.out.splitlines()[-1]) == (0, "first bad release: 1.2")
     assert "about 1 step left" in done.err
     assert all(probe["imported"] == version for version, probe in probes().items())
@@ -182,8 +182,9 @@ def test_a_script_in_a_real_world_on_the_installed_versions(zero3):
 def test_a_script_is_judged_by_what_it_saved(zero3):
     Path("ds.json").write_text('{"zero_optimization": {"stage": 3}}')
     Path("save.py").write_text(
-        "import os, numpy, safetensors.numpy, z3_lib\n"
+        "import os, deepspeed, numpy, safetensors.numpy, torch, z3_lib\n"
         "assert os.environ['ACCELERATE_DEEPSPEED_CONFIG_FILE']\n"
+        "deepspeed.initialize(model=torch.nn.Sequential(torch.nn.Linear(7, 5)))\n"
         "os.mkdir('out')\n"
         "tensors = {'weight': numpy.ones(z3_lib.size())}\n"
         "safetensors.numpy.save_file(tensors, 'out/model.safetensors')\n"

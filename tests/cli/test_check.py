@@ -41,6 +41,15 @@ def test_broken(check):
         assert part in out
 
 
+def test_an_fsdp_checkpoint_has_no_verdict(check, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save(GOOD, checkpoint_id="checkpoint-5/pytorch_model_fsdp_0", no_dist=True)
+    (tmp_path / "checkpoint-5" / "trainer_state.json").write_text("{}")
+    status, _, err = check("checkpoint-5")
+    assert (status, "an FSDP checkpoint" in err) == (2, True)
+
+
 def test_reference_and_tolerance(check):
     torch.save({"layer.weight": GOOD["layer.weight"] + 0.01}, "near.pt")
     assert check("near.pt", "--reference", "good.safetensors")[0] == 1

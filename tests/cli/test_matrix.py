@@ -71,6 +71,21 @@ def test_a_run_that_proves_nothing_has_no_verdict(zero3, source, args, cause):
     assert cause in done.out
 
 
+@pytest.mark.parametrize("option", ["--zero-stage=3", "--log-level=INFO", "--mine value"])
+def test_only_the_named_tests_run_whatever_option_comes_before(zero3, option):
+    Path("conftest.py").write_text("def pytest_addoption(parser): parser.addoption('--mine')")
+    args = "--json", "out/results.json", "--", *option.split(), "test_lib.py"
+    assert zero3("matrix", "old.toml", *args).status == 0
+    assert [test["nodeid"] for test in saved()[0]["tests"]] == ["test_lib.py::test_size"]
+
+
+def test_a_crash_of_ours_is_no_verdict(zero3, monkeypatch):
+    monkeypatch.setattr("pytest_zero3.cli.matrix.run", lambda args: 1 / 0)
+    done = zero3("matrix")
+    assert done.status == 2
+    assert "ZeroDivisionError" in done.err
+
+
 def test_the_stack_wins_over_a_copy_in_the_current_folder(zero3):
     Path("z3_lib.py").write_text(EMPTY)
     assert zero3("matrix", "old.toml", "--", "test_lib.py").status == 0

@@ -196,6 +196,12 @@ def test_each_run_has_its_own_output_and_what_was_there_stays(tmp_path):
         ("import nonesuch", 2, ["could not be run"]),
         ("import argparse; argparse.ArgumentParser().parse_args()", 2, ["could not be run"]),
         ("import os; 1 / (1 - int(os.environ['RANK']))", 1, ["rank 1 raised ZeroDivisionError"]),
+        ("import os, signal; os.kill(os.getppid(), signal.SIGKILL)", 2, ["could not be run"]),
+        (
+            "import pytest_zero3.adapt.writes as w; w._path = None; open('x', 'w')",
+            2,
+            ["could not be run", "writes.py"],
+        ),
         ("import time\ntime.sleep(99)", 1, ["train.py:2", "the script hung"]),
     ],
 )

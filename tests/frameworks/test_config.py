@@ -32,3 +32,14 @@ def test_a_config_that_cannot_be_read_is_named(tmp_path):
     (path := tmp_path / "ds.json").write_text('{"train_batch_size": [4')
     with pytest.raises(Zero3Error, match=r"ds\.json: .*give a DeepSpeed config"):
         adopt_config(3, path)
+
+
+def test_every_key_of_deepspeeds_zero_section_lands_there():
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    fields = DeepSpeedZeroConfig.model_fields
+    keys = {*fields, *(field.alias for field in fields.values() if field.alias)}
+    config = build_config(3, dict.fromkeys(keys, 1))
+    assert "round_robin_gradients" in keys
+    assert config["zero_optimization"].keys() == keys
+    assert config.keys() == build_config(3, {}).keys()

@@ -107,6 +107,13 @@ def test_a_run_of_skips_fails_only_when_a_stage_was_typed(pytester, arguments, s
     )
 
 
+def test_a_run_of_skips_without_any_world_test_does_not_pass(pytester):
+    pytester.makepyfile("import pytest\ndef test_it(): pytest.skip('no GPU')")
+    result = pytester.runpytest("--zero-stage=3")
+    assert result.ret == pytest.ExitCode.NO_TESTS_COLLECTED
+    result.stdout.fnmatch_lines(["zero3: 0 worlds ran", "*every test was skipped*"])
+
+
 def test_a_stage_that_no_marker_allows_does_not_pass(pytester):
     pytester.makepyfile(
         "import pytest\n@pytest.mark.zero(stage=2)\ndef test_it(zero_world): pass\n"

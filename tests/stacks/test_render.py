@@ -172,7 +172,10 @@ def test_the_command_for_a_known_bug_shows_its_failure():
     [
         ("-m trl -k trl --zero-stage 3 -xk trl --junitxml trl/out.xml", []),
         ("-q trl", ["trl"]),
-        ("--runxfail trl --theirs value", ["trl"]),
+        ("--zero-stage=3 trl", ["trl"]),
+        ("--log-level=INFO trl", ["trl"]),
+        ("--log-cli-level INFO -W error trl", ["trl"]),
+        ("--dist loadfile --verbosity 1 --cov-fail-under 3", []),
         ("--runxfail typo.py::test_a", ["typo.py::test_a"]),
         ("--pyargs some.module", ["some.module"]),
     ],
@@ -180,4 +183,4 @@ def test_the_command_for_a_known_bug_shows_its_failure():
 def test_which_arguments_name_tests(line, paths, tmp_path, monkeypatch):
     (tmp_path / "trl").mkdir()
     monkeypatch.chdir(tmp_path)
-    assert arguments.test_paths(line.split()) == paths
+    assert list(arguments.parse(line.split()).paths) == paths

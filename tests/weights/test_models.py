@@ -205,14 +205,15 @@ def test_shards_may_be_links_as_in_a_hub_cache(shards, tmp_path, tmp_path_factor
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_json_files_saved_on_windows_read_the_same(shards, tmp_path, encoding):
-    rewrite(tmp_path / "config.json", lambda config: config.update(vocab_size=64))
-    before = check_weights(tmp_path)
-    for file in (tmp_path / "config.json", tmp_path / INDEX):
-        text = json.dumps(json.loads(file.read_text()), indent=2).replace("\n", "\r\n")
-        file.write_bytes(codecs.encode(text, encoding))
-    assert check_weights(tmp_path) == before
-    assert codes(tmp_path) == ["config-mismatch"]
+@pytest.mark.parametrize("name", ["config.json", INDEX])
+def test_json_that_transformers_cannot_read_is_broken(shards, tmp_path, encoding, name):
+    text = (tmp_path / name).read_text().replace("\n", "\r\n")
+    (tmp_path / name).write_bytes(text.encode())
+    assert codes(tmp_path) == []
+    (tmp_path / name).write_bytes(codecs.encode(text, encoding))
+    (finding,) = (each for each in check_weights(tmp_path) if each.path == str(tmp_path / name))
+    assert finding.code == "damaged-file"
+    assert "utf-8" in finding.found.lower()
 
 
 def test_a_broken_config_is_a_finding(tmp_path):

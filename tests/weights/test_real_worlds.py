@@ -126,10 +126,28 @@ def test_a_rank_file_from_another_model_does_not_add_up(made, tmp_path):
     assert codes(tag) == ["partial-tensors"]
 
 
-@pytest.mark.parametrize("text", [b"global_step1\r\n", b"\xef\xbb\xbfglobal_step1\n"])
-def test_latest_chooses_the_tag_however_it_was_edited(made, tmp_path, text):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_latest_that_deepspeed_cannot_follow_is_broken(made, tmp_path, encoding):
     folder = made.copy("stage3", tmp_path)
-    (folder / "latest").write_bytes(text)
+    (folder / "latest").write_text("global_step1", encoding=encoding)
+    assert "byte-order mark" in only(folder).message
+
+
+@pytest.mark.parametrize("stage", ["stage2", "stage3"])
+def test_rank_files_of_early_python_3_11_are_read(made, tmp_path, monkeypatch, stage):
+    from deepspeed.runtime.zero.config import ZeroStageEnum
+
+    tag = made.copy(f"{stage}/global_step2", tmp_path)
+    by_name = lambda self, _: (getattr, (type(self), self.name))  # noqa: E731
+    monkeypatch.setattr(ZeroStageEnum, "__reduce_ex__", by_name)
+    for file in tag.glob("*optim_states.pt"):
+        torch.save(torch.load(file, weights_only=False) | {"more": range(3)}, file)
+    assert_same_weights(tag, made / stage / "global_step2")
+
+
+def test_latest_chooses_the_tag(made, tmp_path):
+    folder = made.copy("stage3", tmp_path)
+    (folder / "latest").write_bytes(b"global_step1\r\n")
     assert_same_weights(folder, made / "stage3" / "global_step1")
 
 

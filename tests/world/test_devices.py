@@ -11,7 +11,7 @@ import pytest
 from pytest_zero3 import Zero3Error, assert_same_weights
 from pytest_zero3.frameworks import shims
 from pytest_zero3.world.devices import Gpu, choose_device, find_gpus, lease, name_gpus
-from pytest_zero3.world.preload import why_not_fork
+from pytest_zero3.world.forking import cuda_problem
 
 THREE = name_gpus(["a", "b", "c"], None)
 
@@ -82,7 +82,7 @@ def test_hosts_fork_only_where_a_child_can_use_cuda(monkeypatch, started, bad_fo
     cuda = SimpleNamespace(is_initialized=lambda: started, _is_in_bad_fork=lambda: bad_fork)
     native = SimpleNamespace(_cuda_getDeviceCount=lambda: count)
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda, _C=native))
-    assert (why_not_fork("cuda") is None) == forks
+    assert (cuda_problem("cuda") is None) == forks
 
 
 @pytest.mark.gpu

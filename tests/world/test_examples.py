@@ -77,5 +77,18 @@ def test_drawing_in_the_ranks_is_refused(session):
     assert "draw plain data in @given" in session.failure("test_data")
 
 
+def test_pytest_exit_ends_the_session(tmp_path):
+    text = """
+        import pytest
+        from hypothesis import given, strategies as st
+
+        @given(st.integers())
+        def test_quits(zero_world, number):
+            pytest.exit("enough", 7)
+    """
+    arguments = ["--zero-stage=3", "--zero-world-size=1"]
+    assert Session(tmp_path, *arguments, files={"test_a.py": text}).wait().status == 7
+
+
 def test_a_skip_ends_the_search(session):
     assert session["test_skips"]["reason"] == "not today"

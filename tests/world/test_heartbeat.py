@@ -1,7 +1,6 @@
-import tempfile
 import threading
 
-from pytest_zero3.world.heartbeat import stack_of
+from pytest_zero3.world.waits import read_stacks, scratch_file
 
 
 def test_another_threads_stack_is_read_outermost_first():
@@ -11,9 +10,9 @@ def test_another_threads_stack_is_read_outermost_first():
     exec(compile(source, "/tëst/a b.py", "exec"), names)
     (thread := threading.Thread(target=names["outer"])).start()
     inside.wait()
-    with tempfile.TemporaryFile(buffering=0) as scratch:
-        stack_of(threading.get_ident(), scratch)
-        stack = stack_of(thread.ident, scratch)
+    with scratch_file() as scratch:
+        read_stacks(scratch)
+        stack = read_stacks(scratch)[thread.ident]
     leave.set()
     own = [frame for frame in stack if frame.filename == "/tëst/a b.py"]
     assert [frame.name for frame in own] == ["outer", "größe"]

@@ -62,6 +62,8 @@ def compare_values(
     world_size = saved.world_size or reference.world_size
     for key in progress(list(partners)):
         for name in partners[key]:
+            if _is_another_ranks(saved, key, reference, name, tolerance):
+                continue
             found, expected = dense(saved[key]), dense(reference[name])
             allowed = (
                 _with_rounding(tolerance, expected) if name in reference.computed else tolerance
@@ -86,6 +88,21 @@ def compare_values(
         else:
             tally.add(each.code, key, each.message, expected=each.expected, found=each.found)
     return tally.findings()
+
+
+def _is_another_ranks(
+    saved: Weights, key: str, reference: Weights, name: str, tolerance: Tolerance
+) -> bool:
+    """Whether this is a buffer that differs by rank, and was saved from a rank other than ours."""
+    # A snapshot holds this rank's own buffers, as the reference does.
+    if saved.format == "snapshot" or name not in (per_rank := reference.per_rank or {}):
+        return False
+    copies = per_rank[name]
+    return copies is None or any(
+        Spec.of(copy) == reference.specs[name]
+        and not _difference(key, dense(saved[key]), dense(copy), tolerance, None)
+        for copy in copies
+    )
 
 
 def _with_rounding(tolerance: Tolerance, expected: Tensor) -> Tolerance:

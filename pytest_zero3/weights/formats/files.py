@@ -54,13 +54,16 @@ def peek(path: Path) -> tuple[bytes, int]:
     return head, status.st_size
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     if peek(path)[1] > HEADER_LIMIT:
         raise refuse(
             path, f"larger than the limit of {HEADER_LIMIT:,} bytes; is it the right file?"
         )
-    data = path.read_bytes()
-    return data.decode(json.detect_encoding(data), errors="replace")
+    # As transformers, peft and DeepSpeed read theirs. What they cannot load is not sound.
+    try:
+        return path.read_text(encoding="utf-8", errors=errors)
+    except UnicodeDecodeError as error:
+        raise damaged(path, first_line(error), "text in UTF-8") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

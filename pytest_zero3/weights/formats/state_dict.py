@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_zero3.weights.base import Spec, Weights, tie_groups
+from pytest_zero3.weights.base import Spec, Weights, require_whole, tie_groups
 from pytest_zero3.weights.findings import Finding, finding
 from pytest_zero3.weights.formats.unpickle import unpickle
 
@@ -60,6 +60,7 @@ def _tensors(state: Mapping[Any, Any]) -> Iterator[tuple[str, Tensor]]:
             if isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
                 value = torch.from_numpy(value.copy())
             if isinstance(value, torch.Tensor):
+                require_whole(f"{prefix}{key}", value)
                 yield f"{prefix}{key}", value.detach()
             elif isinstance(value, Mapping) and id(value) not in seen:
                 seen.add(id(value))

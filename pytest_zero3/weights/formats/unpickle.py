@@ -26,6 +26,8 @@ _ALLOWED = re.compile(
     r"|omegaconf|numpy|pathlib|datetime|typing|torch\.optim)\.[\w.]+"
     r"|argparse\.Namespace|types\.SimpleNamespace|collections\.defaultdict"
     r"|builtins\.(dict|list|tuple|frozenset|int|long|float|str|unicode|bool|range|slice)"
+    # Python before 3.11.5 pickles a member of an enum, such as DeepSpeed's stage, as this call.
+    r"|builtins\.getattr"
 )
 # Bound from the start, since each name that is met unbound costs another load.
 _USUAL = (
@@ -119,7 +121,8 @@ def _next_name(path: Path, size: int, error: pickle.UnpicklingError, bound: list
         raise damaged(path, f"{size:,} bytes that end inside a pickle")
     text = str(error)
     if match := re.search(r"GLOBAL (\S+)", text):
-        name = match[1]
+        # torch leaves "builtins." out of its message.
+        name = match[1] if "." in match[1] else f"builtins.{match[1]}"
         if _ALLOWED.fullmatch(name) and name not in bound and len(bound) < _MOST_NAMES:
             return name
         raise refuse(
