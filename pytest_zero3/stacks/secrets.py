@@ -26,7 +26,7 @@ _SHORTEST = 6
 _SECRET_NAME = re.compile(
     r"secret|passw(or)?d|passphrase|credential|authorization|webhook|connection_?string"
     r"|(api|access|private|license|account|auth)(key|token)"
-    r"|(^|_)(token|key|pass|pwd?|pat|auth|creds|sig|signature|sas|dsn|cookie)(_|$)"
+    r"|(^|_)(token|key|pass|pwd?|pat|auth|login|creds|sig|signature|sas|dsn|cookie)(_|$)"
 )
 #: In machine learning, most tokens and keys are no secrets.
 _HARMLESS_NAME = re.compile(
@@ -37,29 +37,37 @@ _HARMLESS_NAME = re.compile(
     r"|(for|back)ward_pass"
 )
 _HARMLESS_VALUE = re.compile(r"(?i)true|false|none|null|auto|lambda|\*+|[{\[(].?|\d{1,5}")
-_VALUE = r"""(?P<value>"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|(?:Bearer |Basic |token )?\S+)"""
+#: A traceback shows lines such as ``key = prefix + name``, whose value is no literal.
+_CODE = re.compile(r"""\S*\]? = [A-Za-z_.]+(?!\S)|.*?[=:] *([A-Za-z_][\w.]*[(\[]|f["'])""")
+_VALUE = (
+    r"""(?P<value>"(?:[^"\\\n]|\\.){0,500}"|'(?:[^'\\\n]|\\.){0,500}'"""
+    r"|(?:Bearer |Basic |token )?\S{1,500})"
+)
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]{2,80})"
 #: Each finds a name and its value. Values are looked at ahead, as they may hold further pairs.
 _PAIRS = (
-    re.compile(rf"(?<![\w-])--(?P<name>[\w.-]{{2,80}})(?=[ \t]+(?!-){_VALUE})"),
-    re.compile(rf"""{_NAME}\\?["']?\]?[ \t]*(?::=|=>|[=:])(?![=:])[ \t]*(?={_VALUE})"""),
+    re.compile(rf"(?<![\w-])--?(?P<name>[\w.-]{{2,80}})(?=[ \t]+(?!-){_VALUE})"),
+    re.compile(rf"""{_NAME}\\?["']?\]?[ \t]*(?::+=|\?=|=>|[=:])(?![=:])[ \t]*(?={_VALUE})"""),
     re.compile(rf"""["']{_NAME}["'],[ \t]*(?=["'])(?={_VALUE})"""),
 )
 #: Each has the secret as its last group.
 _FORMS = (
-    re.compile(r"://[^\s/:@]*:(\S{1,200})@(?=[\w\[])"),
+    re.compile(r"://[^\s/:@]{0,200}:(\S{1,200})@(?=[\w\[])"),
+    re.compile(r"(?:\s-u|--user)[ =]+(\S{0,200}:\S{1,200})"),
     re.compile(r"://([^\s/:@]{16,200})@"),
     re.compile(r"(?i)\b(?:Bearer|Basic) ([\w.~+/=-]{12,})"),
     re.compile(r"(?s)(-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----.*?(?:-----END [A-Z ]*-----|\Z))"),
     re.compile(r"(?:hooks\.slack\.com|/api/webhooks)/([\w/-]{16,})"),
     re.compile(
-        r"\b((?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|AIza)(?=[a-z_-]*[A-Z0-9]|[a-z]{30})"
+        r"\b((?:hf_|api_org_|gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|AIza)(?=[a-z_-]*[A-Z0-9]|[a-z]{30})"
         r"[\w-]{16,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)"
     ),
 )
-_LONG_WORD = re.compile(r"(?<![\w+=-])[\w+=-]{20,}")
+_LONG_WORD = re.compile(r"(?<![\w+=~-])[\w+=~-]{20,}")
 #: What comes before a long hexadecimal number that names a commit.
-_BEFORE_COMMIT = re.compile(r"(?i)(@|snapshots/|commit\W{1,3}|revision\W{1,4}|(good|bad)[ =])$")
+_BEFORE_COMMIT = re.compile(
+    r"(?i)(@|(snapshots|blob|tree)/|commit\W{1,3}|revision\W{1,4}|(good|bad)[ =])$"
+)
 _HOME = re.compile(r"(?:/home|/Users|[A-Z]:\\+Users)[/\\]+[^/\\\s\"']+")
 
 
@@ -88,6 +96,8 @@ def _named_spans(text: str) -> Iterator[tuple[int, int]]:
                 start, end = start + 1, end - 1
             elif text[match.start() - 1 : match.start()] in ("?", "&"):
                 end = start + len(re.split(r"""[&"']""", value)[0])
+            elif _CODE.match(text, match.start(), end):
+                continue
             else:
                 end = start + len(value.rstrip(",;)}\"'"))
             if start < end and not _HARMLESS_VALUE.fullmatch(text[start:end]):

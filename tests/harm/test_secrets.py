@@ -61,6 +61,7 @@ def scrub(monkeypatch):
         ("os.environ['AWS_SECRET'] = 'a/b'", "os.environ['AWS_SECRET'] = '***'"),
         ("redis://:p@ss/w0rd@host:6379", "redis://:***@host:6379"),
         ("Authorization: Basic dXNlcjpwYXNz", "Authorization: ***"),
+        ("curl -u me:sesame x", "curl -u *** x"),
         ("it said open-\x1b[1msesame-1", "it said ***"),
         (f"bad key {'0123456789abcdef' * 2}01234567", "bad key ***"),
         ("/home/ann/run/ds.json /Users/bo/x C:\\Users\\cy\\x", "~/run/ds.json ~/x ~\\x"),
@@ -80,6 +81,7 @@ def test_what_is_taken_out(scrub, text, clean):
         "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt stage3_gather_16bit_weights_on_model_save",
         f"peft @ git+https://github.com/huggingface/peft@{'0123456789abcdef' * 2}01234567",
         "KeyError: 'lm_head.weight' use_auth_token=True",
+        "key = prefix + name; state[key] = gather(value)",
     ],
 )
 def test_what_a_maintainer_needs_stays(scrub, text):
