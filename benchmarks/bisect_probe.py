@@ -16,10 +16,11 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from pytest_zero3.bisect.probe import Prober, Tests
+from pytest_zero3.bisect.probe import Prober
+from pytest_zero3.bisect.subjects import Tests
+from pytest_zero3.output.console import Console
 from pytest_zero3.stacks import files
 from pytest_zero3.stacks.cache import Cache, default_folder
-from pytest_zero3.stacks.console import Console
 from pytest_zero3.stacks.environment import Builder
 from pytest_zero3.stacks.spec import parse_overrides
 

@@ -37,7 +37,7 @@ def watch_memory(peaks, over):
     while not over.wait(0.5):
         for process in psutil.Process().children(recursive=True):
             try:
-                if "pytest_zero3.world.script" in process.cmdline():
+                if "pytest_zero3.script.rank.main" in process.cmdline():
                     status = Path(f"/proc/{process.pid}/status").read_text()
                     peaks.append(int(status.split("VmHWM:")[1].split()[0]) * 1024)
             except (psutil.Error, OSError, IndexError):  # it has just ended

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pytest_zero3.frameworks.shims import ANY_DEVICE, SHIMS
+from pytest_zero3.patching.registry import PATCHES, Scope
 from pytest_zero3.suite.bugs import records
 
 DOCS = Path(__file__).parent
@@ -52,23 +52,26 @@ def known_bugs():
 def cpu():
     rows = [
         f"| `{shim.name}` | {f'`{shim.versions}`' if shim.versions else 'all'} | {shim.reason} |"
-        for shim in SHIMS.values()
+        for shim in PATCHES.values()
+        if shim.is_shim
     ]
+    on_any_device = [each.name for each in PATCHES.values() if each.scope is Scope.SHIM]
     return "\n".join(
         [
             "# Running on a CPU\n",
-            NOTICE.format("pytest_zero3/frameworks/shims.py"),
+            NOTICE.format("pytest_zero3/patching/registry.py"),
             "Without a GPU per rank, worlds run DeepSpeed's own CPU accelerator over gloo, with no"
             "\ncompiler. These shims are applied in the ranks as each library is imported. None"
             "\nchanges which weights are saved, and [the report](report.md) lists those in force."
-            f"\nOn a GPU only {code(sorted(ANY_DEVICE))} applies.\n",
+            f"\nOn a GPU only {code(on_any_device)} applies.\n",
             "| Shim | Versions | Why |\n| --- | --- | --- |",
             *rows,
             "\nTo test the race that `wait-for-gathers` avoids, mark a test with"
             '\n`@pytest.mark.zero_without_shim("wait-for-gathers")`.\n',
             "DeepSpeed refuses fp16 on most CPUs, and an optimizer named in its config is compiled"
             "\non first use. In a `zero_world` test, use bf16 or fp32 and torch's optimizers."
-            "\nScripts get [further adaptations](run.md#what-is-adapted).\n",
+            "\nScripts get [further adaptations](run.md#what-is-adapted)."
+            "\n`pytest_zero3/patching/registry.py` lists every patch, with its target.\n",
         ]
     )
 

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pytest_zero3.errors import Zero3Error
     from pytest_zero3.known_bugs import KnownBug
-    from pytest_zero3.repro.result import LaunchResult, RankResult
-    from pytest_zero3.repro.saved import SavedWeights
+    from pytest_zero3.plugin.launching import ZeroLaunch
+    from pytest_zero3.script.result import LaunchResult, RankResult
+    from pytest_zero3.script.saved import SavedWeights
     from pytest_zero3.weights import (
         Finding,
         Snapshot,
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
         read_weights,
         snapshot,
     )
-    from pytest_zero3.zero_launch import ZeroLaunch
     from pytest_zero3.zero_world import ZeroWorld
 
 __version__ = "0.1.0"
@@ -53,11 +53,11 @@ __all__ = [
 #: The module of each name that is not from ``weights``.
 _HOMES = {
     "KnownBug": "known_bugs",
-    "LaunchResult": "repro.result",
-    "RankResult": "repro.result",
-    "SavedWeights": "repro.saved",
+    "LaunchResult": "script.result",
+    "RankResult": "script.result",
+    "SavedWeights": "script.saved",
     "Zero3Error": "errors",
-    "ZeroLaunch": "zero_launch",
+    "ZeroLaunch": "plugin.launching",
     "ZeroWorld": "zero_world",
 }
 

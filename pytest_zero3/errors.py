@@ -1,4 +1,7 @@
-"""The error for bad input."""
+"""The error for bad input, and the errors that are no verdict on ZeRO."""
+
+#: The names of the exceptions which mean that code could not be loaded at all.
+IMPORT_ERRORS = frozenset({"ImportError", "ModuleNotFoundError", "SyntaxError", "IndentationError"})
 
 
 class Zero3Error(Exception):

@@ -5,17 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from packaging.version import Version
 
 from pytest_zero3 import libraries
 
-if TYPE_CHECKING:
-    import pytest
-
 
 class Where(NamedTuple):
+    """A test's name, and the world that it runs in."""
+
     name: str
     stage: int
     size: int
@@ -52,9 +51,9 @@ class KnownBug:
             and all(map(libraries.satisfied, self.affected))
         )
 
-    def explains(self, error: Mapping[str, str]) -> bool:
-        """Whether an error, given by its ``type`` and ``message``, is this bug's failure."""
-        return bool(re.search(self.failure, f"{error['type']}: {error['message']}", re.DOTALL))
+    def explains(self, error_type: str, message: str) -> bool:
+        """Whether an exception, given by its class's name and its message, is this bug."""
+        return bool(re.search(self.failure, f"{error_type}: {message}", re.DOTALL))
 
     def may_be_fixed(self) -> bool:
         """Whether something newer is installed than any release that it was seen on.
@@ -65,27 +64,3 @@ class KnownBug:
             (found := libraries.version(name)) and Version(Version(found).public) > Version(seen)
             for name, seen in self.last_seen.items()
         )
-
-
-def _attach(report: pytest.TestReport, bug: KnownBug, status: str) -> None:
-    names = ("id", "title", "link", "advice")
-    vars(report)["zero3_bug"] = {name: getattr(bug, name) for name in names} | {"status": status}
-
-
-def judge(report: pytest.TestReport, bugs: Sequence[KnownBug]) -> None:
-    """Turn a known failure into an expected one, and the lack of it into a failure."""
-    if report.failed and (error := getattr(report, "zero3_error", None)):
-        for bug in bugs:
-            if bug.explains(error):
-                report.outcome, report.wasxfail = "skipped", f"known bug {bug.id}: {bug.title}"
-                _attach(report, bug, "present")
-                return
-    elif report.passed and report.when == "call" and (due := [b for b in bugs if b.strict]):
-        if overdue := [bug for bug in due if not bug.may_be_fixed()]:
-            report.outcome = "failed"
-            report.longrepr = (
-                f"[XPASS(strict)] known bug {overdue[0].id} should show with "
-                f"{', '.join(overdue[0].affected)}, but it passed; mend the test or the record"
-            )
-        else:
-            _attach(report, due[0], "fixed")

@@ -1,4 +1,4 @@
-"""The options, read once into one object. The command line wins over the ini file.
+"""The settings of a session's worlds, and how each is read from text.
 
 Every pytest run imports this module, so it stays small. PYTEST_DONT_REWRITE
 """
@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import pytest
-
 MAX_WORLD_SIZE = 1024
+#: In the ranks of a test, this variable names the folder that they share.
+FOLDER_VARIABLE = "PYTEST_ZERO3_TMP_PATH"
 
 
 def _whole(value: object, low: int, high: int, what: str) -> int:
@@ -87,7 +87,8 @@ class Settings(NamedTuple):
     given: frozenset[str] = frozenset()
 
 
-_OPTIONS: dict[str, tuple[Callable[[Any], object], str, str]] = {
+#: For each field of `Settings`: its parser, and the placeholder and text for ``--help``.
+OPTIONS: dict[str, tuple[Callable[[Any], object], str, str]] = {
     "stage": (stages, "LIST", "ZeRO stages, of 0 to 3 (default: 2,3)"),
     "world_size": (sizes, "LIST", "ranks per world (default: 2)"),
     "device": (_one_of("auto", "cpu", "cuda"), "auto|cpu|cuda", "auto: cuda given a GPU per rank"),
@@ -100,42 +101,7 @@ _OPTIONS: dict[str, tuple[Callable[[Any], object], str, str]] = {
     "rdzv_endpoint": (_endpoint, "HOST:PORT", "torchrun's rendezvous on node 0"),
     "shared_dir": (str, "DIR", "a folder that every node sees under the same path"),
 }
-_BISECT_HELP = "exit 0 (good), 1 (bad) or 125 (no verdict), for `git bisect run`"
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return "--zero-" + name.replace("_", "-")
-
-
-def add_options(parser: pytest.Parser) -> None:
-    group = parser.getgroup("zero3", "DeepSpeed ZeRO worlds")
-    for name, (_, metavar, text) in _OPTIONS.items():
-        action = "append" if metavar == "LIST" else "store"
-        group.addoption(_flag(name), action=action, metavar=metavar, help=text)
-        # "args" lets a TOML file give a list as well as a string.
-        kind: Any = "args" if metavar == "LIST" else "string"
-        parser.addini(f"zero_{name}", text, type=kind)
-    group.addoption("--zero-bisect-exit", action="store_true", help=_BISECT_HELP)
-    parser.addini("zero_bisect_exit", _BISECT_HELP, type="bool", default=False)
-
-
-def read(config: pytest.Config) -> Settings:
-    values: dict[str, Any] = {}
-    typed: set[str] = set()
-    for name, (parse, _, _) in _OPTIONS.items():
-        value, source = config.getoption(f"zero_{name}"), _flag(name)
-        try:
-            if value is not None:
-                typed.add(name)
-            else:
-                source = f"zero_{name} in {config.inipath or '--override-ini'}"
-                if (value := config.getini(f"zero_{name}")) in ("", []):
-                    continue
-            values[name] = parse(value)
-        except TypeError:
-            raise pytest.UsageError(f"{source}: put each value in quotes") from None
-        except ValueError as error:
-            raise pytest.UsageError(f"{source}: {error}") from None
-    if config.getoption("zero_bisect_exit") or config.getini("zero_bisect_exit"):
-        values["bisect_exit"] = True
-    return Settings(**values, typed=frozenset(typed), given=frozenset(values))

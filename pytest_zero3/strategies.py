@@ -6,9 +6,11 @@ They draw plain data, which the controller can send to the ranks and print when 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from hypothesis import strategies as st
+
+from pytest_zero3.tiny.layers import Layer, Tree
 
 if TYPE_CHECKING:
     import torch
@@ -17,20 +19,6 @@ __all__ = ["Layer", "ModuleTree", "lora_configs", "module_trees", "zero_configs"
 
 _WIDTHS = st.integers(1, 9)
 _BUFFER_DTYPES = ("float32", "bfloat16", "float64", "int64", "uint8", "bool")
-
-
-class Layer(NamedTuple):
-    """A leaf: "linear", "norm", "scalar" (a 0-d parameter), "twice" (one module used twice), or
-    the dtype of a persistent buffer."""
-
-    kind: str
-    #: The output width of a linear layer.
-    width: int = 1
-    bias: bool = False
-    frozen: bool = False
-
-
-Tree = Layer | tuple["Tree", ...]
 
 
 @dataclass(frozen=True)
@@ -46,7 +34,7 @@ class ModuleTree:
         """A module that takes token ids, so ``zero_world.train`` can train it."""
         from pytest_zero3.tiny.trees import build
 
-        return build(self, seed)
+        return build(self.body, self.vocabulary, self.width, self.tied, seed)
 
 
 def module_trees(max_layers: int = 6) -> st.SearchStrategy[ModuleTree]:

@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 
 from pytest_zero3 import libraries
+from pytest_zero3.configs.deepspeed import adopt_config, build_config
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.frameworks import accelerate, deepspeed, lightning, transformers
-from pytest_zero3.frameworks.config import adopt_config, build_config
+from pytest_zero3.settings import FOLDER_VARIABLE
 from pytest_zero3.tiny.data import default_loss
 from pytest_zero3.weights import snapshots
-from pytest_zero3.world.rank import FOLDER_VARIABLE
 
 Config = Mapping[str, Any]
 

@@ -121,6 +121,18 @@ def test_a_report_becomes_a_regression_test(zero_launch):
     assert not any("config of its own" in text for text in result.adaptations)
 
 
+def test_a_config_given_as_a_dictionary_stands_in_for_a_missing_file(zero_launch, script):
+    text = """
+        import sys, deepspeed, torch
+        model = torch.nn.Linear(7, 5)
+        optimizer = torch.optim.AdamW(model.parameters())
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config="absent.json")[0]
+        engine.save_16bit_model(sys.argv[1])
+        torch.distributed.barrier()
+    """
+    zero_launch(script(text), "{tmp}", config=zero_launch.config()).assert_sound()
+
+
 def test_a_script_that_saves_nothing_is_not_sound(zero_launch, script):
     with pytest.raises(WeightsError, match="nothing-saved"):
         zero_launch(script("")).assert_sound()

@@ -73,7 +73,7 @@ jobs:
           pattern: stack-*
           path: results
       # Drawing the grid needs neither torch nor deepspeed.
-      - run: pip install --no-deps . filelock packaging psutil
+      - run: pip install --no-deps . filelock packaging psutil && pip install jinja2 rich
       - shell: bash
         run: >
           zero3 matrix --from results/*/results.json

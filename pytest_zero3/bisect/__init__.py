@@ -1,5 +1,6 @@
 """Find the release or commit that broke, or fixed, a test.
 
-`search` is pure. `probe` runs the tests on one release or commit, `verdict` judges what it saw, and
-`log` remembers it. `ends` reads what the user asked for, and `driver` ties them together.
+`ends` reads what the user asked for, and `driver` narrows it down with the pure `search`. For each
+release or commit, `probe` installs it and runs one of the `subjects`. `classifier` calls the result
+good, bad or unknown by the rules in `verdict`, and `log` remembers it.
 """

@@ -6,20 +6,24 @@ from collections.abc import Callable, Sequence
 
 from packaging.version import Version
 
+from pytest_zero3.bisect.classifier import Classify
 from pytest_zero3.bisect.ends import Candidate, Ends
-from pytest_zero3.bisect.judge import Verdicts
 from pytest_zero3.bisect.repository import Commit, Repository
-from pytest_zero3.bisect.result import Finding, Result, Suspect
+from pytest_zero3.bisect.result import BisectResult, Boundary, Suspect
 from pytest_zero3.bisect.search import Node, Search
 
 _OPPOSITE = {"good": "bad", "bad": "good"}
 
 
 class Driver:
-    """Fills in a `Result`, once the ends have been checked."""
+    """Fills in a `BisectResult`, once the ends have been checked."""
 
     def __init__(
-        self, result: Result, verdict: Verdicts, repository: Repository | None, max_unknown: int
+        self,
+        result: BisectResult,
+        verdict: Classify,
+        repository: Repository | None,
+        max_unknown: int,
     ) -> None:
         self._result, self._verdict = result, verdict
         self._repository, self._max_unknown = repository, max_unknown
@@ -35,7 +39,7 @@ class Driver:
         verdicts = {releases[0]: _OPPOSITE[first], releases[-1]: first}
         search = Search.over_line(releases[1:])
         verdicts.update(self._narrow(search, first, lambda version: version))
-        self._result.release = self._finding(first, [Suspect(str(v)) for v in search.suspects])
+        self._result.release = self._boundary(first, [Suspect(str(v)) for v in search.suspects])
         if self._repository:
             self._between_tags(self._repository, verdicts, first)
 
@@ -56,9 +60,9 @@ class Driver:
             streak = streak + 1 if verdict == "unknown" else 0
         return verdicts
 
-    def _finding(self, first: str, suspects: list[Suspect]) -> Finding:
+    def _boundary(self, first: str, suspects: list[Suspect]) -> Boundary:
         self._result.conclusive = len(suspects) == 1
-        return Finding(first, suspects[0] if self._result.conclusive else None, suspects)
+        return Boundary(first, suspects[0] if self._result.conclusive else None, suspects)
 
     def _between_tags(
         self, repository: Repository, verdicts: dict[Version, str], first: str
@@ -75,13 +79,13 @@ class Driver:
             self._give_up(f"No history leads from the tag of {min(chosen.values())} to the next.")
             return
         graph = self._commits(ends, first)
-        finding = self._result.commit
-        assert finding
+        boundary = self._result.commit
+        assert boundary
 
         # A tag is taken to behave as its release did, until the answer rests on that.
-        leans_on = {sha for s in finding.suspects for sha in [s.id, *graph[s.id]]}
+        leans_on = {sha for s in boundary.suspects for sha in [s.id, *graph[s.id]]}
         if leans_on - graph.keys():
-            leans_on.add(ends[_OPPOSITE[finding.first]])
+            leans_on.add(ends[_OPPOSITE[boundary.first]])
         for expected, sha in ends.items():
             verdict = self._verdict(repository.commit(sha)) if sha in leans_on else expected
             if verdict != expected:
@@ -126,12 +130,14 @@ class Driver:
             self._result.notes.append(
                 "The fork of the ends is unknown, so the change may also be on the other branch."
             )
-        self._result.commit = self._finding(
+        self._result.commit = self._boundary(
             first, _describe(repository, search.suspects, ends[first])
         )
         if (found := self._result.commit.found) and (tip := repository.main_line()):
-            twin = repository.twin(repository.commit(found.id), tip)
-            self._result.same_change = _describe(repository, [twin.sha], tip)[0] if twin else None
+            original = repository.original_of(repository.commit(found.id), tip)
+            self._result.same_change = (
+                _describe(repository, [original.sha], tip)[0] if original else None
+            )
         return graph
 
 

@@ -2,59 +2,23 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
-import re
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 
-from pytest_zero3 import __version__
 from pytest_zero3.bisect.ends import Candidate
 from pytest_zero3.bisect.repository import Commit, Repository
-from pytest_zero3.bisect.verdict import Observation, Outcome
-from pytest_zero3.stacks import arguments, layout, wheels
+from pytest_zero3.bisect.subjects import Subject
+from pytest_zero3.bisect.verdict import Observation
+from pytest_zero3.output.console import Console
+from pytest_zero3.stacks import wheels
 from pytest_zero3.stacks.cache import digest
-from pytest_zero3.stacks.console import Console
 from pytest_zero3.stacks.environment import Builder, Environment
-from pytest_zero3.stacks.runner import run_pytest
 from pytest_zero3.stacks.spec import BuildError, Override, Stack
-from pytest_zero3.stacks.text import plain
-
-_MESSAGE_LIMIT = 4000
-#: How `zero_launch` words a script's exception, whose own type is what tells failures apart.
-_SCRIPT_RAISED = re.compile(r".*?: ranks? [^:]*? raised ([\w.]+): ")
-
-
-@dataclass(frozen=True)
-class Tests:
-    """What a probe runs: pytest with `args`, or a script in a world that `args` describes."""
-
-    args: Sequence[str]
-    script: Path | None = None
-    script_args: Sequence[str] = ()
-    #: Further arguments of `zero_launch`, and the files that they name.
-    options: Mapping[str, Any] = field(default_factory=dict)
-    inputs: Sequence[Path] = ()
-
-    def fingerprint(self) -> str:
-        """Changes when the tests are edited, so that a log of the old ones is not believed."""
-        named = arguments.parse(self.args).files()
-        sources = [
-            file
-            for path in (
-                [self.script, *self.inputs] if self.script else named or [layout.PACKAGE / "suite"]
-            )
-            for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])
-            if file.is_file()
-        ]
-        content = [hashlib.sha256(file.read_bytes()).hexdigest() for file in sources]
-        return digest(__version__, self.args, self.script_args, self.options, content)
 
 
 class Prober:
@@ -63,16 +27,15 @@ class Prober:
     def __init__(
         self,
         package: str,
-        tests: Tests,
+        subject: Subject,
         builder: Builder,
         stack: Stack,
         overrides: Sequence[Override],
         repository: Repository | None,
         console: Console,
-        echo: bool = False,
     ) -> None:
-        self._package, self._tests, self._builder = package, tests, builder
-        self._repository, self._console, self._echo = repository, console, echo
+        self._package, self._subject, self._builder = package, subject, builder
+        self._repository, self._console = repository, console
         self._base = builder.base(stack)
         self._overrides = builder.freeze(self._base, overrides)
         #: The environment without any candidate.
@@ -82,21 +45,10 @@ class Prober:
         """Raises `BuildError` where the candidate cannot be installed."""
         start = time.monotonic()
         environment = self._install(candidate)
-        script = self._tests.script
-        words = [str(script.resolve()), *self._tests.script_args] if script else []
-        run = run_pytest(
-            environment,
-            [*self._tests.args, "--runxfail"],
-            shipped="bisect/script_probe.py" if script else None,
-            variables={"ZERO3_SCRIPT": json.dumps({"argv": words, "options": self._tests.options})},
-            progress=self._console.tests,
-            echo=self._echo,
-        )
+        seen = self._subject.observe(environment, self._package, self._console)
         constant = self.environment.describe_forced()
-        return Observation(
-            tests={test["nodeid"]: _outcome(test) for test in run.tests},
-            problem=run.problem(),
-            imported=run.imported.get(self._package),
+        return replace(
+            seen,
             forced=[change for change in environment.describe_forced() if change not in constant],
             seconds=round(time.monotonic() - start, 1),
         )
@@ -132,15 +84,3 @@ class Prober:
         if (name := parse_wheel_filename(wheel.name)[0]) != self._package:
             raise BuildError(f"it builds {name}, not {self._package}")
         return wheel
-
-
-def _outcome(test: dict[str, Any]) -> Outcome:
-    if test["outcome"] in ("passed", "fixed"):
-        return Outcome("passed")
-    if failure := test["failure"]:
-        message = plain(failure["message"] or "")[:_MESSAGE_LIMIT]
-        kind = failure["type"] or ""
-        if kind == "Failed" and (raised := _SCRIPT_RAISED.match(message)):
-            kind, message = raised[1], message[raised.end() :]
-        return Outcome("failed", failure["phase"], kind, message)
-    return Outcome("skipped", message=test["reason"] or "")

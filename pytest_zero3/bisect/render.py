@@ -7,44 +7,44 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from pytest_zero3 import __version__
-from pytest_zero3.bisect.result import Finding, Result, Suspect
+from pytest_zero3.bisect.result import BisectResult, Boundary, Suspect
 from pytest_zero3.libraries import LIBRARIES
-from pytest_zero3.stacks.text import markdown_block, markdown_table, markdown_text, plain
+from pytest_zero3.output.text import markdown_block, markdown_table, markdown_text, plain, plural
 
 FORMAT = "pytest-zero3-bisect"
 FORMAT_VERSION = 1
 _SUSPECTS = 30
 
 
-def to_json(result: Result) -> str:
+def to_json(result: BisectResult) -> str:
     head = {"format": FORMAT, "version": FORMAT_VERSION, "plugin": __version__}
     return json.dumps({**head, **asdict(result)}, indent=1) + "\n"
 
 
-def to_text(result: Result) -> str:
+def to_text(result: BisectResult) -> str:
     lines = [f"{_count(result)}. To repeat the search:", f"  {result.command}", ""]
     lines += [line for note in result.notes for line in (note, "")]
-    for kind, finding in _findings(result):
-        if not (found := finding.found):
-            lines.append(f"{_range(kind, finding)}:")
-            lines += [f"  {line}" for line in _listed(finding)]
+    for kind, boundary in _boundaries(result):
+        if not (found := boundary.found):
+            lines.append(f"{_range(kind, boundary)}:")
+            lines += [f"  {line}" for line in _listed(boundary)]
             continue
-        lines.append(f"first {finding.first} {kind}: {_name(found)}")
+        lines.append(f"first {boundary.first} {kind}: {_name(found)}")
         lines += _facts(found)
-    if twin := result.same_change:
-        lines += [f"same edits on the main line (not probed): {_name(twin)}", *_facts(twin)]
+    if original := result.same_change:
+        lines += [f"same edits on the main line (not probed): {_name(original)}", *_facts(original)]
     return "".join(plain(line).rstrip() + "\n" for line in lines)
 
 
-def to_markdown(result: Result, scrub: Callable[[str], str]) -> str:
+def to_markdown(result: BisectResult, scrub: Callable[[str], str]) -> str:
     """``scrub`` takes secrets out of the command and of what the tests said."""
     parts = [f"### Bisect of {markdown_text(result.package)}"]
-    for kind, finding in _findings(result):
-        if not (found := finding.found):
-            listed = "\n".join(f"- {markdown_text(line)}" for line in _listed(finding))
-            parts += [f"**{_range(kind, finding).capitalize()}:**", listed]
+    for kind, boundary in _boundaries(result):
+        if not (found := boundary.found):
+            listed = "\n".join(f"- {markdown_text(line)}" for line in _listed(boundary))
+            parts += [f"**{_range(kind, boundary).capitalize()}:**", listed]
             continue
-        parts.append(_paragraph(f"First {finding.first} {kind}", found))
+        parts.append(_paragraph(f"First {boundary.first} {kind}", found))
     if result.same_change:
         parts.append(_paragraph("Same edits on the main line (not probed)", result.same_change))
     parts += map(markdown_text, result.notes)
@@ -65,7 +65,7 @@ def to_markdown(result: Result, scrub: Callable[[str], str]) -> str:
         )
         for probe in result.probes
     ]
-    table = markdown_table(["Probe", "Verdict", "Why", "Other packages that it forced"], rows)
+    table = markdown_table(["Probe", "Label", "Why", "Other packages that it forced"], rows)
     parts.append(f"<details><summary>{_count(result)}</summary>\n\n{table}\n\n</details>")
     return "\n\n".join(parts) + "\n"
 
@@ -88,28 +88,27 @@ def _paragraph(title: str, found: Suspect) -> str:
     return line
 
 
-def _findings(result: Result) -> list[tuple[str, Finding]]:
+def _boundaries(result: BisectResult) -> list[tuple[str, Boundary]]:
     both = [("release", result.release), ("commit", result.commit)]
-    return [(kind, finding) for kind, finding in both if finding]
+    return [(kind, boundary) for kind, boundary in both if boundary]
 
 
-def _count(result: Result) -> str:
+def _count(result: BisectResult) -> str:
     counts = {k: sum(probe.kind == k for probe in result.probes) for k in ("release", "commit")}
-    return "Probed " + " and ".join(f"{n} {kind}{'s' * (n > 1)}" for kind, n in counts.items() if n)
+    return "Probed " + " and ".join(plural(n, kind) for kind, n in counts.items() if n)
 
 
 def _name(suspect: Suspect) -> str:
     return suspect.id if suspect.subject is None else suspect.id[:9]
 
 
-def _range(kind: str, finding: Finding) -> str:
-    return (
-        f"unknown probes leave {len(finding.suspects)} that may be the first {finding.first} {kind}"
-    )
+def _range(kind: str, boundary: Boundary) -> str:
+    count = len(boundary.suspects)
+    return f"unknown probes leave {count} that may be the first {boundary.first} {kind}"
 
 
-def _listed(finding: Finding) -> list[str]:
-    lines = [f"{_name(suspect)} {suspect.subject or ''}".strip() for suspect in finding.suspects]
+def _listed(boundary: Boundary) -> list[str]:
+    lines = [f"{_name(suspect)} {suspect.subject or ''}".strip() for suspect in boundary.suspects]
     if len(lines) > _SUSPECTS:
         half = _SUSPECTS // 2
         lines[half:-half] = [f"... {len(lines) - _SUSPECTS} more, which --json lists ..."]

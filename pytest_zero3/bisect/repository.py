@@ -12,9 +12,9 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.output.text import plain
 from pytest_zero3.stacks.cache import Cache, digest
 from pytest_zero3.stacks.git import GitError, git
-from pytest_zero3.stacks.text import plain
 
 _MERGED = re.compile(r"^Merge pull request #(\d+)")
 _SQUASHED = re.compile(r"\(#(\d+)\)\s*$")
@@ -119,19 +119,19 @@ class Repository:
             filter(None, map(self.resolve, ("origin/HEAD", "main", "master", "HEAD"))), None
         )
 
-    def twin(self, commit: Commit, tip: str) -> Commit | None:
+    def original_of(self, commit: Commit, tip: str) -> Commit | None:
         """For a commit on a patch branch, the one in the history of `tip` that it was taken from.
 
-        Its subject and hash tell nothing, and it may have been squashed with a version bump. So a
-        twin is a commit all of whose files are edited in just the same way by `commit`.
+        Its subject and hash tell nothing, and it may have been squashed with a version bump. So the
+        original is a commit all of whose files are edited in just the same way by `commit`.
         """
         if self.is_ancestor(commit.sha, tip):
             return None
         edits = self._edits("-1", commit.sha)[commit.sha]
         until = (commit.commit_date + _PORTING_TIME).isoformat()
         others = self._edits("--no-merges", f"--until={until}", f"{commit.sha}..{tip}")
-        twins = [sha for sha, theirs in others.items() if theirs and theirs <= edits]
-        return self.commit(max(twins, key=lambda sha: len(others[sha]))) if twins else None
+        originals = [sha for sha, theirs in others.items() if theirs and theirs <= edits]
+        return self.commit(max(originals, key=lambda sha: len(others[sha]))) if originals else None
 
     def _edits(self, *args: str) -> dict[str, set[str]]:
         """For each commit, each file's name and changed lines, without their line numbers."""

@@ -38,7 +38,7 @@ class Suspect:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Boundary:
     #: ``bad`` for a break and ``good`` for a fix.
     first: str
     #: The answer, or None where unknown probes hide it.
@@ -48,7 +48,7 @@ class Finding:
 
 
 @dataclass
-class Result:
+class BisectResult:
     package: str
     good: str
     bad: str
@@ -58,8 +58,8 @@ class Result:
     #: The tests that tell the ends apart, and how each fails at the bad end.
     fault: dict[str, str] = field(default_factory=dict)
     probes: list[Probe] = field(default_factory=list)
-    release: Finding | None = None
-    commit: Finding | None = None
+    release: Boundary | None = None
+    commit: Boundary | None = None
     #: For a commit found on a patch branch: the commit on the main line with the same edits.
     same_change: Suspect | None = None
     notes: list[str] = field(default_factory=list)

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pytest_zero3.errors import Zero3Error
-from pytest_zero3.stacks.text import first_line
+from pytest_zero3.errors import IMPORT_ERRORS, Zero3Error
+from pytest_zero3.output.text import first_line
 
-Verdict = Literal["good", "bad", "unknown"]
+Label = Literal["good", "bad", "unknown"]
 
-_IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError", "SyntaxError", "IndentationError")
+#: The `Outcome.type` of a script that ran to its end and saved nothing. That clears it of a crash,
+#: and says nothing about broken weights.
+NOTHING_SAVED = "nothing-saved"
 #: What differs between two runs that fail in the same way: paths, addresses, the rank that was
 #: first, measured values, and process ids and ports.
 _NOISE = re.compile(
@@ -24,7 +26,7 @@ _NOISE = re.compile(
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one test. The fields are part of the log's format."""
+    """The outcome of one test. The fields are part of the log's format."""
 
     #: ``passed``, ``failed`` or ``skipped``.
     status: str
@@ -34,7 +36,7 @@ class Outcome:
 
     @property
     def is_fault(self) -> bool:
-        return self.status == "failed" and self.type not in _IMPORT_ERRORS
+        return self.status == "failed" and self.type not in IMPORT_ERRORS
 
     @property
     def signature(self) -> tuple[str, str, str]:
@@ -66,7 +68,7 @@ def passing(runs: Sequence[Observation]) -> set[str]:
 
 
 @dataclass(frozen=True)
-class Fault:
+class Regression:
     """The tests that pass at the good end and fail at the bad one, and how they fail there."""
 
     tests: dict[str, Outcome]
@@ -78,23 +80,28 @@ class Fault:
     @classmethod
     def between(
         cls, good: Sequence[Observation], bad: Observation, pattern: re.Pattern[str] | None
-    ) -> Fault | None:
+    ) -> Regression | None:
         passed = passing(good)
         tests = {
             name: test
             for name, test in bad.tests.items()
-            if name in passed and test.is_fault and (not pattern or _matches(pattern, test))
+            if name in passed
+            and test.is_fault
+            and (not pattern or _matches(pattern, test))
+            and not any(_is_silent_on(run.tests[name], test) for run in good)
         }
         return cls(tests, pattern, all(run.imported for run in good)) if tests else None
 
-    def judge(self, run: Observation) -> tuple[Verdict, str]:
+    def classify(self, run: Observation) -> tuple[Label, str]:
         """The verdict, and for unknown the reason."""
         if run.problem:
             return "unknown", run.problem
         found = {name: run.tests.get(name, Outcome("did not run")) for name in self.tests}
         if any(self._recurs(name, test) for name, test in found.items()):
             return "bad", ""
-        for test in found.values():
+        for name, test in found.items():
+            if _is_silent_on(test, self.tests[name]):
+                return "unknown", "the script saved nothing"
             if test.status != "passed":
                 return "unknown", f"{'another failure, ' * test.is_fault}{test}"
         if self.needs_import and not run.imported:
@@ -105,6 +112,10 @@ class Fault:
         if self.pattern:
             return test.is_fault and _matches(self.pattern, test)
         return test.is_fault and test.signature == self.tests[name].signature
+
+
+def _is_silent_on(test: Outcome, fault: Outcome) -> bool:
+    return test.type == NOTHING_SAVED and fault.type == "WeightsError"
 
 
 def _matches(pattern: re.Pattern[str], test: Outcome) -> bool:
@@ -122,6 +133,10 @@ def disagreement(
     for name, test in at_bad.items():
         if not test.is_fault:
             return Zero3Error(f"{bad_end} fails on an import ({test}); choose an end that runs")
+        if name in passed and any(_is_silent_on(run.tests[name], test) for run in good):
+            return Zero3Error(
+                f"the script saves nothing at {good_end}; choose an end where it does"
+            )
         if name in passed:
             return Zero3Error(f"{bad_end} fails with {test}, which --match does not match")
     if at_good and at_bad:

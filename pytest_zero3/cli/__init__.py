@@ -8,14 +8,16 @@ one asked for is imported. What follows ``--`` is in ``args.rest`` for a module 
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 
 from pytest_zero3 import __version__
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.output.status import Status
 
 COMMANDS = {
     "check": "say whether saved checkpoints are whole, and why not",
@@ -23,18 +25,6 @@ COMMANDS = {
     "run": "run a bug report's script, without GPUs if need be, and check what it saved",
     "bisect": "find the release or commit that broke, or fixed, a test",
 }
-
-
-def add_with_option(add: Callable[..., object]) -> None:
-    """Given the ``add_argument`` of a parser or of a group."""
-    add(
-        "--with",
-        dest="overrides",
-        action="append",
-        default=[],
-        metavar="REQUIREMENT",
-        help="replace or add a package: peft==0.15.1, ./peft or 'NAME @ URL'",
-    )
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -58,6 +48,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A key or a path may not fit its encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
         return int(args.run(args))
@@ -75,4 +67,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception:  # Python's own status would be 1, which here means a fault in the weights.
         traceback.print_exc()
         print("zero3: no verdict, as zero3 itself crashed; please report this", file=sys.stderr)
-    return 2
+    return int(Status.NO_VERDICT)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
 import shlex
 from contextlib import closing
@@ -12,29 +11,30 @@ from pathlib import Path
 from packaging.utils import InvalidName, canonicalize_name
 
 from pytest_zero3.bisect import render
+from pytest_zero3.bisect.classifier import Classifier
 from pytest_zero3.bisect.driver import Driver
 from pytest_zero3.bisect.ends import Ends, id_of, name_of, read_ends
-from pytest_zero3.bisect.judge import Judge
 from pytest_zero3.bisect.log import Log
-from pytest_zero3.bisect.probe import Prober, Tests
+from pytest_zero3.bisect.probe import Prober
 from pytest_zero3.bisect.repository import Repository
-from pytest_zero3.bisect.result import Result
+from pytest_zero3.bisect.result import BisectResult
+from pytest_zero3.bisect.subjects import ScriptInWorlds, Subject, Tests
 from pytest_zero3.cli import script_options
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.repro.options import Options
-from pytest_zero3.repro.stack import choose
-from pytest_zero3.stacks import arguments, matrix, runner
+from pytest_zero3.output.console import Console, check_outputs, interrupt_on_terminate, write_output
+from pytest_zero3.output.secrets import Scrubber, read_sources
+from pytest_zero3.output.status import Status
+from pytest_zero3.output.text import command_line
+from pytest_zero3.script.options import Options
+from pytest_zero3.script.run import Script
+from pytest_zero3.script.stack import choose
+from pytest_zero3.stacks import arguments, runner
 from pytest_zero3.stacks.cache import Cache, digest
-from pytest_zero3.stacks.console import Console, check_outputs, interrupt_on_terminate, write_output
 from pytest_zero3.stacks.environment import Builder
-from pytest_zero3.stacks.secrets import Scrubber, read_sources
 from pytest_zero3.stacks.spec import NetworkError, parse_overrides
-from pytest_zero3.stacks.text import command_line
 
 TAKES_REST = True
 _MAX_UNKNOWN = 20
-#: In place of pytest's default, as `zero3 run` gives a script none.
-_NO_DEADLINE = 10**9
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,14 +64,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fresh", action="store_true", help="do not resume an interrupted search")
     add("--json", type=Path, metavar="FILE", help="write the result as JSON")
     add("--markdown", type=Path, metavar="FILE", help="write the result to paste into an issue")
-    add("-v", "--verbose", action="store_true", help="show pytest's output")
+    add("-v", "--verbose", action="store_true", help="show the output of pytest or the script")
     script_options.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    package, tests = _package(args), _tests(args)
+    package, options = _package(args), script_options.options(args)
+    subject = _subject(args, options)
     overrides, pattern = parse_overrides(args.overrides), _pattern(args)
-    _check(args, package, tests)
+    _check(args, package, options)
     console = Console()
     with Cache() as cache, interrupt_on_terminate():
         repository = Repository(args.repo, cache, args.subdirectory) if args.repo else None
@@ -80,13 +81,11 @@ def run(args: argparse.Namespace) -> int:
         builder = Builder(cache, console.status)
         stack = choose(args.stack, args.versions, overrides, args.script, builder, console.say)
         console.subject = stack.name
-        prober = Prober(
-            package, tests, builder, stack, overrides, repository, console, args.verbose
-        )
+        prober = Prober(package, subject, builder, stack, overrides, repository, console)
         environment = prober.environment
-        for note in matrix.notes(environment):
+        for note in environment.notes():
             console.say(f"{stack.name}: {note}")
-        result = Result(
+        result = BisectResult(
             package=package,
             good=name_of(ends.good),
             bad=name_of(ends.bad),
@@ -96,31 +95,36 @@ def run(args: argparse.Namespace) -> int:
         )
         search = digest(
             (package, id_of(ends.good), id_of(ends.bad), repository and repository.prefix),
-            (environment.root, stack.select, tests.fingerprint()),
+            (environment.root, stack.select, subject.fingerprint()),
         )
         path = args.log or cache.folder / "bisect-logs" / f"{package}-{search}.jsonl"
         with closing(Log(path, search, result.command, args.fresh)) as log:
-            judge = Judge(package, prober.run, log, console, args.repeat, pattern)
-            driver = Driver(result, judge, repository, args.max_unknown)
-            _search(ends, judge, driver, result, log, console)
+            classifier = Classifier(package, prober.run, log, console, args.repeat, pattern)
+            driver = Driver(result, classifier, repository, args.max_unknown)
+            _search(ends, classifier, driver, result, log, console)
     console.say("")
     print(render.to_text(result), end="")
     if args.json:
         write_output(args.json, render.to_json(result))
     if args.markdown:
-        words = [*args.rest, *tests.script_args]
-        sources = read_sources([*filter(None, [args.script]), *words, *tests.inputs])
+        words = [*args.rest, *_script_words(args)]
+        sources = read_sources([*filter(None, [args.script]), *words, *options.config.sources])
         write_output(args.markdown, render.to_markdown(result, Scrubber(words, sources)))
-    return 0 if result.conclusive else 2
+    return Status.SOUND if result.conclusive else Status.NO_VERDICT
 
 
 def _search(
-    ends: Ends, judge: Judge, driver: Driver, result: Result, log: Log, console: Console
+    ends: Ends,
+    classifier: Classifier,
+    driver: Driver,
+    result: BisectResult,
+    log: Log,
+    console: Console,
 ) -> None:
     if log.earlier:
         console.say(f"resuming from {log.path}")
     try:
-        fault = judge.check_ends(ends)
+        fault = classifier.check_ends(ends)
         result.fault = {name: str(test) for name, test in fault.tests.items()}
         driver.run(ends)
     except (KeyboardInterrupt, NetworkError):
@@ -133,7 +137,7 @@ def _search(
     finally:
         console.clear()
     log.end()
-    result.probes = judge.probes
+    result.probes = classifier.probes
 
 
 def _package(args: argparse.Namespace) -> str:
@@ -145,41 +149,42 @@ def _package(args: argparse.Namespace) -> str:
         ) from None
 
 
-def _tests(args: argparse.Namespace) -> Tests:
+def _subject(args: argparse.Namespace, options: Options) -> Subject:
     runner.check_arguments(args.rest)
-    if args.script and not args.script.is_file():
+    parsed = arguments.parse(args.rest)
+    # An option after ``--`` overrides the same one before it.
+    ours = {k: v for k, v in _world_options(args, options).items() if k not in parsed.zero_options}
+    if not args.script:
+        return Tests([*(f"{k}={v}" for k, v in ours.items()), *args.rest], args.verbose)
+    if not args.script.is_file():
         raise Zero3Error(f"--script {args.script}: no such file; check the path")
-    if args.script and (parsed := arguments.parse(args.rest)).is_certain and parsed.paths:
-        raise Zero3Error(
-            f"{parsed.paths[0]} would go to pytest, not to the script; use --script-args"
-        )
-    options = script_options.options(args)
-    rest = [*_world_arguments(args, options), *args.rest]
-    launch = {
-        "config": args.config and os.path.abspath(args.config),
-        "tiny": options.tiny,
-        "steps": options.steps,
-        "models": options.models,
-    }
+    if parsed.paths or not parsed.is_certain:
+        word = parsed.paths[0] if parsed.is_certain else shlex.join(args.rest)
+        raise Zero3Error(f"{word} would go to pytest, not to the script; use --script-args")
+    argv = [args.script.resolve(), *_script_words(args)]
+    script = Script(argv, Path.cwd(), options, outputs="discard")
+    settings = script_options.read_settings({**ours, **parsed.zero_options})
+    return ScriptInWorlds(script, settings, args.verbose)
+
+
+def _script_words(args: argparse.Namespace) -> list[str]:
     try:
-        words = shlex.split(args.script_args or "")
-        return Tests(rest, args.script, words, launch, options.config.sources)
+        return shlex.split(args.script_args or "")
     except ValueError as error:
         raise Zero3Error(f"--script-args: {error}; quote them as in a shell") from None
 
 
-def _world_arguments(args: argparse.Namespace, options: Options) -> list[str]:
-    """For pytest. Those after ``--`` have the last word."""
+def _world_options(args: argparse.Namespace, options: Options) -> dict[str, object]:
+    """The plugin's options that follow from ours and from the config, by flag."""
     stages = script_options.stages(args) or [options.config.stage]
     sizes = script_options.sizes(args, options) if args.zero_world_size or args.config else ()
     values = {
         "--zero-stage": ",".join(str(stage) for stage in stages if stage is not None),
         "--zero-world-size": ",".join(map(str, sizes)),
         "--zero-device": args.zero_device,
-        "--zero-timeout": script_options.timeout(args) or (args.script and _NO_DEADLINE),
+        "--zero-timeout": script_options.timeout(args),
     }
-    taken = arguments.parse(args.rest).zero_options
-    return [f"{name}={value}" for name, value in values.items() if value and name not in taken]
+    return {flag: value for flag, value in values.items() if value}
 
 
 def _pattern(args: argparse.Namespace) -> re.Pattern[str] | None:
@@ -189,7 +194,7 @@ def _pattern(args: argparse.Namespace) -> re.Pattern[str] | None:
         raise Zero3Error(f"--match {args.match!r} is no regular expression: {error}") from None
 
 
-def _check(args: argparse.Namespace, package: str, tests: Tests) -> None:
+def _check(args: argparse.Namespace, package: str, options: Options) -> None:
     for option, value in [("--repeat", args.repeat), ("--max-unknown", args.max_unknown)]:
         if value < 1:
             raise Zero3Error(f"{option} {value}: give 1 or more")
@@ -206,7 +211,7 @@ def _check(args: argparse.Namespace, package: str, tests: Tests) -> None:
         args.script,
         args.stack,
         args.versions,
-        *tests.inputs,
+        *options.config.sources,
         *arguments.parse(args.rest).files(),
     ]
     check_outputs([args.json, args.markdown, args.log], inputs)

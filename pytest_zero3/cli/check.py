@@ -6,23 +6,22 @@ import argparse
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import TypeVar
 
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.output.console import Console
+from pytest_zero3.output.status import Status
+from pytest_zero3.output.text import plural, printable
+from pytest_zero3.weights.checker import Checker, CheckResult
 from pytest_zero3.weights.checks.values import Tolerance
 from pytest_zero3.weights.findings import has_error
-from pytest_zero3.weights.judge import Judge, Result
-from pytest_zero3.weights.names import grouped, plural, printable
+from pytest_zero3.weights.names import grouped
 from pytest_zero3.weights.references import Reference
 from pytest_zero3.weights.render import render
 
-T = TypeVar("T")
-
 JSON_VERSION = 1
-_EXIT = {"sound": 0, "broken": 1, "unknown": 2}
+_EXIT = {"sound": Status.SOUND, "broken": Status.FAULT, "unknown": Status.NO_VERDICT}
 _LISTED = 6
 
 
@@ -41,14 +40,16 @@ def run(args: argparse.Namespace) -> int:
     if args.reference is None and (args.rtol or args.atol):
         raise Zero3Error("a tolerance applies to a comparison; add --reference PATH")
     reference = None if args.reference is None else Reference.of(args.reference)
-    judge = Judge(reference, tolerance, args.values, lambda keys: _progress(keys, "tensor"))
-    results: list[Result] = []
+    console = Console()
+    console.subject = "checking"
+    checker = Checker(reference, tolerance, args.values, lambda keys: console.track(keys, "tensor"))
+    results: list[CheckResult] = []
     for path in dict.fromkeys(args.paths):
         try:
-            for result in _progress(judge.results(path), "checkpoint"):
+            for result in console.track(checker.results(path), "checkpoint"):
                 results.append(result)
         except Zero3Error as error:
-            results.append(Result(Path(path), error=error))
+            results.append(CheckResult(Path(path), error=error))
 
     for problem in dict.fromkeys(str(each.error) for each in results if each.error):
         print(f"zero3: {problem}", file=sys.stderr)
@@ -63,25 +64,15 @@ def run(args: argparse.Namespace) -> int:
         }
         print(json.dumps(report, indent=2))
     elif judged := [each for each in results if not each.error]:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(_as_text(judged, args.values).encode(encoding, "backslashreplace").decode(encoding))
+        print(_as_text(judged, args.values))
     return _EXIT[verdict]
 
 
-def _progress(items: Iterable[T], unit: str) -> Iterable[T]:
-    if not sys.stderr.isatty():
-        return items
-    from tqdm import tqdm
-
-    bar: Iterable[T] = tqdm(items, desc="checking", unit=f" {unit}s", delay=0.5, leave=False)
-    return bar
-
-
-def _verdict(result: Result) -> str:
+def _verdict(result: CheckResult) -> str:
     return "unknown" if result.error else "broken" if has_error(result.findings) else "sound"
 
 
-def _as_json(result: Result) -> dict[str, object]:
+def _as_json(result: CheckResult) -> dict[str, object]:
     return {
         "path": str(result.path),
         "verdict": _verdict(result),
@@ -93,7 +84,7 @@ def _as_json(result: Result) -> dict[str, object]:
     }
 
 
-def _as_text(results: list[Result], scanned: bool) -> str:
+def _as_text(results: list[CheckResult], scanned: bool) -> str:
     findings = [each for result in results for each in result.findings]
     alike: dict[tuple[str, str], list[str]] = {}
     for each in sorted(results, key=lambda result: _verdict(result) == "sound"):
@@ -109,6 +100,6 @@ def _as_text(results: list[Result], scanned: bool) -> str:
     ]
     if len(results) > 1:
         counts = Counter(map(_verdict, results))
-        rows[_LISTED:] = ["..."] * (len(rows) > _LISTED)
+        rows[_LISTED:] = ["..."] if len(rows) > _LISTED else []
         rows.append(", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items())))
     return "\n".join([render(findings), "", *rows] if findings else rows)

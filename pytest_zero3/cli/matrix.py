@@ -9,14 +9,17 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_zero3.cli import add_with_option
+from pytest_zero3.cli.options import add_with_option
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.stacks import arguments, environment, files, matrix, results, runner
+from pytest_zero3.matrix import markdown, page, picture, results, terminal
+from pytest_zero3.matrix import run as matrix
+from pytest_zero3.output.console import Console, check_outputs, interrupt_on_terminate, write_output
+from pytest_zero3.output.status import Status
+from pytest_zero3.output.table import columns
+from pytest_zero3.output.text import plain, plural
+from pytest_zero3.stacks import arguments, environment, files, runner
 from pytest_zero3.stacks.cache import Cache
-from pytest_zero3.stacks.console import Console, check_outputs, interrupt_on_terminate, write_output
-from pytest_zero3.stacks.render import markdown, page, picture, terminal
 from pytest_zero3.stacks.spec import BuildError, Override, Stack, parse_overrides
-from pytest_zero3.stacks.text import plain
 
 TAKES_REST = True
 _OUTPUTS = {
@@ -73,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     if args.clean_cache:
         cache = Cache()
         count = cache.clean()
-        print(f"Removed {count} environment{'s' * (count != 1)} from {cache.folder}")
+        print(f"Removed {plural(count, 'environment')} from {cache.folder}")
         return 0
     if args.list_cache:
         with Cache() as cache:
@@ -136,16 +139,16 @@ def _build(
     overrides: Sequence[Override],
     console: Console,
 ) -> int:
-    status = 0
+    status = Status.SOUND
     for stack in stacks:
         console.subject = stack.name
         try:
             built = builder.build(stack, overrides)
         except BuildError as error:
-            console.say(f"{error.log * args.verbose}zero3: {error}")
-            status = 2
+            console.say(f"{error.log if args.verbose else ''}zero3: {error}")
+            status = Status.NO_VERDICT
             continue
-        for note in matrix.notes(built):
+        for note in built.notes():
             console.say(f"{stack.name}: {note}")
         console.clear()
         print(built.python, flush=True)
@@ -180,7 +183,10 @@ def _show(args: argparse.Namespace, found: list[results.StackResult]) -> int:
 
 def _list(args: argparse.Namespace) -> int:
     everything = not (args.file or args.stack)
-    for stack in files.choose(args.file, list(files.shipped_files()) if everything else args.stack):
+    stacks = files.choose(args.file, list(files.shipped_files()) if everything else args.stack)
+    rows = []
+    for stack in stacks:
         pins = " ".join(str(pin.requirement) for pin in stack.pins)
-        print(plain(f"{stack.name:<18} {stack.date or 'no date'!s:<11} {pins}"))
+        rows.append([plain(stack.name), str(stack.date or "no date"), plain(pins)])
+    print(*columns(rows), sep="\n")
     return 0

@@ -5,19 +5,18 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
-import shutil
-import tempfile
 from pathlib import Path
+from typing import Literal
 
 from pytest_zero3 import libraries
 from pytest_zero3.cli import script_options
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.repro import render, stack, world
-from pytest_zero3.repro.options import Options
-from pytest_zero3.stacks.console import Console, check_outputs, interrupt_on_terminate, write_output
-from pytest_zero3.stacks.environment import Environment
-from pytest_zero3.stacks.secrets import read_sources
-from pytest_zero3.world import devices
+from pytest_zero3.output.console import Console, check_outputs, interrupt_on_terminate, write_output
+from pytest_zero3.output.secrets import read_sources
+from pytest_zero3.output.status import overall
+from pytest_zero3.script import render, stack
+from pytest_zero3.script.run import Script, own_launcher, run_script
+from pytest_zero3.world.rank_output import RankOutput
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,12 +47,10 @@ def run(args: argparse.Namespace) -> int:
         raise Zero3Error(f"{script}: no such file; give the Python script, without its launcher")
     options = script_options.options(args)
     stages, sizes = script_options.stages(args), script_options.sizes(args, options)
-    timeout = script_options.timeout(args) or float("inf")
+    settings = script_options.read_settings(
+        {"--zero-device": args.zero_device, "--zero-timeout": script_options.timeout(args)}
+    )
     check_outputs([args.report], [*argv, args.versions, args.stack, *options.config.sources])
-    gpus = [] if args.zero_device == "cpu" else devices.find_gpus()
-    device_of = {
-        size: devices.choose_device(args.zero_device or "auto", size, gpus) for size in sizes
-    }
     console, notes, runs = Console(), [], []
     console.subject = "versions"
 
@@ -65,58 +62,34 @@ def run(args: argparse.Namespace) -> int:
         say(f"{sizes[0]} ranks in place of the config's {asked}; --zero-world-size chooses")
     with contextlib.ExitStack() as held:
         held.enter_context(interrupt_on_terminate())
+        launcher = held.enter_context(own_launcher(settings, keeps_tmp=True))
+        for size in sizes:  # Too few GPUs are refused before anything is built.
+            launcher.device(size)
         environment = None
         if args.stack or args.versions or args.overrides:
             environment = held.enter_context(
                 stack.built(args.stack, args.versions, args.overrides, script, say, console.status)
             )
-        else:
-            libraries.require("a world", "torch", "deepspeed")
         shapes = list(itertools.product(stages or [None], sizes))
+        outputs: Literal["rename", "keep"] = "rename" if len(shapes) > 1 else "keep"
+        subject = Script(argv, Path.cwd(), options, environment, outputs=outputs)
         for stage, size in shapes:
-            console.say(f"running {script}{f' at stage {stage}' * bool(stages)} on {size} rank(s)")
-            streamed = range(0 if args.quiet else size if args.verbose else 1)
-            runs.append(
-                _run_once(
-                    options, argv, environment, stage, size, device_of[size], timeout, streamed
-                )
+            console.say(
+                f"running {script}{f' at stage {stage}' if stages else ''} on {size} rank(s)"
             )
-            if len(shapes) > 1:
-                runs[-1].set_aside()
-            runs[-1].verdict()  # now, before the next run can write over a file
+            output = RankOutput(streamed=range(0 if args.quiet else size if args.verbose else 1))
+            runs.append(run_script(launcher, subject, stage, size, settings.timeout, output))
         versions = environment.versions if environment else libraries.installed()
     words = script_options.words(script_options.typed(args))
-    story = render.Story(
+    summary = render.RunSummary(
         words=["zero3", "run", *words, *argv],
         versions={name: versions[name] for name in libraries.LIBRARIES if name in versions},
         notes=notes,
         runs=runs,
     )
-    print(f"\n{render.to_text(story)}", end="")
+    print(f"\n{render.to_text(summary)}", end="")
     if args.report:
         write_output(
-            args.report, render.to_markdown(story, read_sources([*argv, *options.config.sources]))
+            args.report, render.to_markdown(summary, read_sources([*argv, *options.config.sources]))
         )
-    statuses = {each.verdict()[0] for each in runs}
-    return 1 if "fault" in statuses else 2 if "no verdict" in statuses else 0
-
-
-def _run_once(
-    options: Options,
-    argv: list[str],
-    environment: Environment | None,
-    stage: int | None,
-    size: int,
-    device: str,
-    timeout: float,
-    streamed: range,
-) -> world.Run:
-    folder = Path(tempfile.mkdtemp(prefix="zero3-run-"))
-    job = options.job(argv, Path.cwd(), stage, folder, environment)
-    try:
-        return world.run(job, size, device, timeout, streamed, Path(job["plan"]["scratch"]))
-    finally:
-        shutil.rmtree(job["plan"]["scratch"], ignore_errors=True)
-        with contextlib.suppress(OSError):  # What the script left in {tmp} stays.
-            Path(job["tmp"]).rmdir()
-            folder.rmdir()
+    return overall(each.verdict.status for each in runs)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pytest_zero3 import settings
-from pytest_zero3.cli import add_with_option
+from pytest_zero3.cli.options import add_with_option
+from pytest_zero3.configs import config_file
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.repro import config_file
-from pytest_zero3.repro.options import TINY_STEPS, Options, parse_models
+from pytest_zero3.script.options import TINY_STEPS, Options, parse_models
 
 T = TypeVar("T")
 
@@ -59,6 +60,15 @@ def _parsed(option: str, parse: Callable[[Any], T], value: object) -> T:
         raise Zero3Error(f"{option}: {error}") from None
 
 
+def read_settings(given: Mapping[str, object]) -> settings.Settings:
+    """Read the plugin's options, given by flag. A script has no deadline unless one is given."""
+    values: dict[str, Any] = {"timeout": math.inf}
+    for name, (parse, _, _) in settings.OPTIONS.items():
+        if (value := given.get(settings.flag(name))) is not None:
+            values[name] = _parsed(settings.flag(name), parse, value)
+    return settings.Settings(**values)
+
+
 def stages(args: argparse.Namespace) -> tuple[int, ...]:
     return _parsed("--zero-stage", settings.stages, args.zero_stage) if args.zero_stage else ()
 
@@ -93,6 +103,7 @@ def typed(args: argparse.Namespace) -> list[tuple[str, object]]:
 
 
 def words(pairs: Iterable[tuple[str, object]]) -> list[str]:
+    """Spell options out for a command line. True is a flag, and None or False is left out."""
     found = []
     for option, value in pairs:
         if value is True:

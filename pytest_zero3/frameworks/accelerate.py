@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from pytest_zero3.frameworks.config import half_precision
+from pytest_zero3.configs.deepspeed import apply_accelerate_settings, half_precision
 
 
 def verify(state: Any) -> None:
-    """accelerate falls back to plain DDP, or to a single process, without a word."""
+    """Fail if accelerate has silently fallen back to plain DDP or to a single process."""
     __tracebackhide__ = True
     size = torch.distributed.get_world_size()
     if state.distributed_type != "DEEPSPEED" or state.num_processes != size:
@@ -25,19 +25,10 @@ def accelerator(config: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     __tracebackhide__ = True
     from accelerate import Accelerator, DeepSpeedPlugin
 
-    if "gradient_accumulation_steps" in kwargs:
-        config["gradient_accumulation_steps"] = kwargs["gradient_accumulation_steps"]
+    # Beside a config, the plugin would ignore these arguments.
+    apply_accelerate_settings(config, kwargs)
     names = {field.name for field in dataclasses.fields(DeepSpeedPlugin)} & kwargs.keys()
     options = {name: kwargs.pop(name) for name in names - {"gradient_accumulation_steps"}}
-    # Beside a config, the plugin would ignore these arguments.
-    zero = config["zero_optimization"]
-    if "zero3_save_16bit_model" in options:
-        zero["stage3_gather_16bit_weights_on_model_save"] = options["zero3_save_16bit_model"]
-    if "gradient_clipping" in options:
-        config["gradient_clipping"] = options["gradient_clipping"]
-    for part in ("offload_optimizer", "offload_param"):
-        if f"{part}_device" in options:
-            zero.setdefault(part, {})["device"] = options[f"{part}_device"]
     if "deepspeed_plugin" not in kwargs:
         kwargs["deepspeed_plugin"] = DeepSpeedPlugin(**{"hf_ds_config": config, **options})
     kwargs.setdefault("mixed_precision", half_precision(config))

@@ -9,6 +9,7 @@ import torch
 
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.frameworks import engines
+from pytest_zero3.weights import partitions
 
 #: Large enough that a step shows in bf16.
 LEARNING_RATE = 1e-2
@@ -33,7 +34,7 @@ def initialize(model: torch.nn.Module, optimizer: Any, config: dict[str, Any]) -
 def _local_weights(engine: Any) -> list[torch.Tensor]:
     # Past its share of a parameter a rank's slice is padding, which may hold NaN.
     return [
-        getattr(parameter, "ds_tensor", parameter).detach().nan_to_num()
+        partitions.local_values(parameter).nan_to_num()
         for parameter in engine.module.parameters()
         if parameter.requires_grad
     ]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from wrapt import register_post_import_hook
+from pytest_zero3 import patching
+from pytest_zero3.weights import partitions
 
 
 class EngineFacts(NamedTuple):
@@ -19,38 +19,31 @@ class EngineFacts(NamedTuple):
 
 
 _built: list[EngineFacts] = []
+_listeners: list[Callable[[Any], None]] = []
 
 
 def inspect(engine: Any) -> EngineFacts:
-    partitioned = any(
-        hasattr(parameter, "ds_id") and parameter.ds_numel and not parameter.ds_persist
-        for parameter in engine.module.parameters()
-    )
+    partitioned = any(map(partitions.is_released_between_steps, engine.module.parameters()))
     return EngineFacts(int(engine.zero_optimization_stage()), engine.world_size, partitioned)
 
 
-def record(on_built: Callable[[Any], None]) -> None:
-    """From now on, note every engine that this process builds, through whichever framework.
+def on_built(listener: Callable[[Any], None]) -> None:
+    """From now on, call ``listener`` with each new engine, whichever framework builds it."""
+    if not _listeners:
+        patching.wrap("record-engines")(_record)
+    _listeners.append(listener)
 
-    ``on_built`` is given the model of each.
-    """
 
-    def watch(module: Any) -> None:
-        original = module.DeepSpeedEngine.__init__
-
-        @functools.wraps(original)
-        def noting(self: Any, *args: Any, **kwargs: Any) -> None:
-            __tracebackhide__ = True
-            original(self, *args, **kwargs)
-            _built.append(inspect(self))
-            on_built(self.module)
-
-        module.DeepSpeedEngine.__init__ = noting
-
-    register_post_import_hook(watch, "deepspeed.runtime.engine")
+def _record(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> None:
+    __tracebackhide__ = True
+    wrapped(*args, **kwargs)
+    _built.append(inspect(engine))
+    for listener in _listeners:
+        listener(engine)
 
 
 def mismatch(engine: EngineFacts, stage: int, size: int) -> str | None:
+    """Why this engine says nothing about that stage and world size, or None if it does."""
     if (engine.stage, engine.size) != (stage, size):
         return (
             f"the engine runs stage {engine.stage} on {engine.size} rank(s), not stage {stage} on "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from pytest_zero3.frameworks.config import half_precision
+from pytest_zero3.configs.deepspeed import half_precision
 
 _PRECISIONS = {"bf16": "bf16-true", "fp16": "16-true", None: "32-true"}
 

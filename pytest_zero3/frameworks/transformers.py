@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from pytest_zero3.frameworks.config import half_precision
+from pytest_zero3.configs.deepspeed import half_precision
 from pytest_zero3.frameworks.deepspeed import LEARNING_RATE
 
 _SAME_AS_IN_CONFIG = {

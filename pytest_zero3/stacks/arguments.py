@@ -6,10 +6,11 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from pytest_zero3.stacks.environment import Environment
 
@@ -24,7 +25,7 @@ class Ask:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, parser, args):
         options, unknown = parser.parse_known_and_unknown_args(args)
-        given = [name for name, value in vars(options).items() if value]
+        given = {k: v for k, v in vars(options).items() if v and k.startswith(("zero_", "pyargs"))}
         rest = [*map(str, options.file_or_dir), *unknown]
         print(os.linesep + json.dumps([rest, given]), flush=True)
         os._exit(0)
@@ -41,8 +42,8 @@ class Parsed:
     paths: tuple[str, ...] = ()
     #: False where pytest lacks an option, as a conftest.py's, whose value may be among `paths`.
     is_certain: bool = True
-    #: The plugin's own options among them.
-    zero_options: frozenset[str] = frozenset()
+    #: The values of the plugin's own options among them, by flag.
+    zero_options: Mapping[str, Any] = field(default_factory=dict)
     pyargs: bool = False
 
     def files(self) -> list[Path]:
@@ -77,5 +78,5 @@ def _ask(
         return Parsed(tuple(arg for arg in args if not arg.startswith("-")), is_certain=False)
     rest, given = json.loads(done.stdout.splitlines()[-1])
     paths = tuple(arg for arg in rest if not arg.startswith("-"))
-    options = (f"--{name.replace('_', '-')}" for name in given if name.startswith("zero_"))
-    return Parsed(paths, len(paths) == len(rest), frozenset(options), "pyargs" in given)
+    options = {f"--{k.replace('_', '-')}": v for k, v in given.items() if k.startswith("zero_")}
+    return Parsed(paths, len(paths) == len(rest), options, "pyargs" in given)

@@ -93,7 +93,7 @@ def scan(folders: Iterable[Path]) -> dict[str, Distribution]:
     return found
 
 
-def host() -> dict[str, Distribution]:
+def installed_here() -> dict[str, Distribution]:
     """What the running interpreter has, also through folders that ``.pth`` files add."""
     sites = {*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("purelib")}
     return scan(

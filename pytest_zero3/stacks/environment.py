@@ -17,6 +17,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from pytest_zero3.libraries import LIBRARIES
+from pytest_zero3.output.text import plural
 from pytest_zero3.stacks import distributions, layout, resolve, uv, wheels
 from pytest_zero3.stacks.cache import Cache, digest
 from pytest_zero3.stacks.distributions import PLUGIN, Distribution
@@ -71,6 +72,11 @@ class Environment:
             for name, (old, new) in changes.items()
         ]
 
+    def notes(self) -> list[str]:
+        """What the overrides did besides the obvious."""
+        forced = self.describe_forced()
+        return [*([f"--with also forced {', '.join(forced)}"] if forced else []), *self.unmet()]
+
     def unmet(self) -> list[str]:
         """The requirements of other packages that the overrides break."""
         others = {name: found for name, found in self.installed.items() if name != PLUGIN}
@@ -91,7 +97,7 @@ class Builder:
     def __init__(self, cache: Cache, say: Callable[[str], None] = lambda text: None) -> None:
         self.cache = cache
         self._say = say
-        self._host = distributions.host()
+        self._here = distributions.installed_here()
 
     def build(self, stack: Stack, overrides: Sequence[Override] = ()) -> Environment:
         return self.override(self.base(stack), overrides)
@@ -99,9 +105,9 @@ class Builder:
     def base(self, stack: Stack) -> Environment:
         named = (*LIBRARIES, *(pin.name for pin in stack.pins))
         if stack is INSTALLED:
-            return Environment(self._create(stack.name, {}, self._host), stack, named)
-        needs = resolve.plugin_requirements(self._host)
-        shared = distributions.closure("torch", self._host)
+            return Environment(self._create(stack.name, {}, self._here), stack, named)
+        needs = resolve.plugin_requirements(self._here)
+        shared = distributions.closure("torch", self._here)
         if "torch" in {*stack.without, *(pin.name for pin in stack.pins)}:
             shared = {}
         requirements = [pin.requirement for pin in stack.pins]
@@ -110,12 +116,12 @@ class Builder:
             **self._remember(
                 inputs,
                 _is_past(stack.date) and not any(r.url for r in requirements),
-                lambda: asdict(resolve.resolve_stack(stack, self._host, self.cache)),
+                lambda: asdict(resolve.resolve_stack(stack, self._here, self.cache)),
             )
         )
         inherited = {n: found for n, found in shared.items() if n not in stack.without}
         try:
-            root = self._create(stack.name, lock.lines, {**inherited, PLUGIN: self._host[PLUGIN]})
+            root = self._create(stack.name, lock.lines, {**inherited, PLUGIN: self._here[PLUGIN]})
         except BuildError as error:
             raise resolve.blame(error, stack.pins, stack.source) from None
         return Environment(root, stack, named, tuple(lock.late))
@@ -210,7 +216,7 @@ class Builder:
         inherited = {name: found for name, found in below.items() if name not in lines}
 
         def make(draft: Path) -> None:
-            self._say(f"installing {len(lines)} package{'s' * (len(lines) != 1)}")
+            self._say(f"installing {plural(len(lines), 'package')}")
             layout.create(draft, lines.values(), inherited.values(), self.cache)
             (draft / "label").write_text(label, encoding="utf-8", errors="replace")
 

@@ -12,9 +12,9 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
+from pytest_zero3.output.text import plain
 from pytest_zero3.stacks import uv
 from pytest_zero3.stacks.spec import BuildError, NetworkError
-from pytest_zero3.stacks.text import plain
 
 _TRUSTED = ("UV_INSECURE_HOST", "PIP_TRUSTED_HOST")
 

@@ -34,11 +34,11 @@ class Lock:
     late: list[str]
 
 
-def plugin_requirements(host: Mapping[str, Distribution]) -> list[Requirement]:
+def plugin_requirements(here: Mapping[str, Distribution]) -> list[Requirement]:
     """What the plugin needs in a stack, but for torch."""
-    if PLUGIN not in host:
+    if PLUGIN not in here:
         raise BuildError(f"{PLUGIN} is not installed, so no stack can load it; pip install it")
-    requirements = host[PLUGIN].requirements()
+    requirements = here[PLUGIN].requirements()
     if (checkout := PACKAGE.parent / "pyproject.toml").is_file():
         # Stacks run the live code of an editable install, which its metadata may lag behind.
         project = tomllib.loads(checkout.read_text(encoding="utf-8")).get("project", {})
@@ -46,19 +46,19 @@ def plugin_requirements(host: Mapping[str, Distribution]) -> list[Requirement]:
             requirements = applicable(project["dependencies"])
     wanted = {r.name: r for r in requirements if r.name != "torch"}
     for name in _TOOLS:
-        if name in host and host[name].from_index:
-            wanted[name] = Requirement(f"{name}=={host[name].version}")
+        if name in here and here[name].from_index:
+            wanted[name] = Requirement(f"{name}=={here[name].version}")
     return list(wanted.values())
 
 
-def resolve_stack(stack: Stack, host: Mapping[str, Distribution], cache: Cache) -> Lock:
+def resolve_stack(stack: Stack, here: Mapping[str, Distribution], cache: Cache) -> Lock:
     """Resolve as of the date, then add the tools and raise only what they or torch need raised."""
     pinned = {pin.name for pin in stack.pins}
     own_torch = "torch" in pinned
-    if not own_torch and "torch" not in {*host, *stack.without}:
+    if not own_torch and "torch" not in {*here, *stack.without}:
         raise BuildError("torch is not installed here, so none can be shared; install or pin it")
     absent = {*stack.without, PLUGIN, *([] if own_torch else ["torch"])}
-    needs = [r for r in plugin_requirements(host) if r.name not in pinned | absent]
+    needs = [r for r in plugin_requirements(here) if r.name not in pinned | absent]
     roots = [str(pin.requirement) for pin in stack.pins]
     dated_roots = roots + [r.name for r in needs if r.name not in _TOOLS]
     late: list[str] = []
@@ -75,7 +75,7 @@ def resolve_stack(stack: Stack, host: Mapping[str, Distribution], cache: Cache) 
             dated = _compile(cache, dated_roots, absent, date=stack.date, undated=late)
 
         if not own_torch:
-            shared = closure("torch", host)
+            shared = closure("torch", here)
             needs += [
                 requirement
                 for name, distribution in shared.items()

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ import psutil
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.stacks import arguments, layout
 from pytest_zero3.stacks.environment import Environment
+from pytest_zero3.stacks.imports import ImportLog
 
 _GRACE_SECONDS = 10
 #: As the pytest command does it. ``-m pytest`` would leave the current folder on sys.path.
@@ -27,7 +28,7 @@ _PYTEST = "import sys; sys.path[:] = filter(None, sys.path); import pytest; sys.
 
 
 @dataclass(frozen=True)
-class Run:
+class PytestRun:
     status: int
     #: The plugin's JSON report, or None if pytest ended before it could write one.
     report: dict[str, Any] | None
@@ -68,7 +69,7 @@ class Run:
 def check_arguments(args: Sequence[str]) -> None:
     """Refuse, before anything is built, what could only fail afterwards."""
     parsed = arguments.parse(args)
-    for option in parsed.zero_options & {"--zero-report", "--zero-bisect-exit"}:
+    for option in parsed.zero_options.keys() & {"--zero-report", "--zero-bisect-exit"}:
         raise Zero3Error(f"{option} is for pytest run by hand; drop it (--json saves results)")
     if parsed.is_certain and not parsed.pyargs:
         for path in parsed.paths:
@@ -80,37 +81,38 @@ def run_pytest(
     environment: Environment,
     args: Sequence[str],
     *,
-    shipped: str | None = None,
-    variables: Mapping[str, str] | None = None,
     progress: Callable[[str], None] = lambda count: None,
     echo: bool = False,
-) -> Run:
-    """Run the tests that `args` names, or else the suite, or `shipped` (a path in the package)."""
+) -> PytestRun:
+    """Run the tests that `args` names, or else the shipped suite.
+
+    `progress` is told how many have run. With `echo`, pytest's output is shown instead.
+    """
     start = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="zero3-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
-        report_file, import_log, count = folder / "report", folder / "imports", folder / "count"
-        for file in (import_log, count, folder / "pytest.ini"):
+        report_file, count = folder / "report", folder / "count"
+        import_log = ImportLog(environment, folder)
+        for file in (count, folder / "pytest.ini"):
             file.touch()
         command = [str(environment.python), "-c", _PYTEST]
         if not (parsed := arguments.parse(args)).is_certain:  # The stack may have further plugins.
             parsed = arguments.parse(args, environment)
-        if shipped or not parsed.paths:
-            # By its link, and deaf to the settings and conftest.py of the current folder.
+        if not parsed.paths:
+            # By its link, and ignoring the settings and conftest.py of the current folder.
             top = layout.links(environment.root)
-            command += [str(top / "pytest_zero3" / (shipped or "suite"))]
+            command += [str(top / "pytest_zero3" / "suite")]
             command += ["-c", str(folder / "pytest.ini"), f"--rootdir={top}", f"--confcutdir={top}"]
-            if environment.stack.select and not shipped:
+            if environment.stack.select:
                 command += ["-m", environment.stack.select]
-        command += ["-p", "pytest_zero3.stacks.progress", "-o", f"cache_dir={folder / 'cache'}"]
+        command += ["-p", "pytest_zero3.plugin.progress", "-o", f"cache_dir={folder / 'cache'}"]
         command += [f"--zero-report={report_file}", *args]
         environ = {
             **os.environ,
             **environment.variables(),
             "HYPOTHESIS_STORAGE_DIRECTORY": str(folder / "hypothesis"),
-            "ZERO3_IMPORT_LOG": str(import_log),
+            **import_log.variables,
             "ZERO3_PROGRESS_FILE": str(count),
-            **(variables or {}),
         }
         status, output = _watch(
             command, environ, folder / "output", echo, lambda: progress(count.read_text())
@@ -119,11 +121,8 @@ def run_pytest(
             report = json.loads(report_file.read_text(encoding="utf-8"))
         except (OSError, ValueError):
             report = None
-        seen = [json.loads(line) for line in import_log.read_text(encoding="utf-8").splitlines()]
-    imported, strays = _check_imports(
-        environment, environment.modules(), [*seen, report["imported"] if report else {}]
-    )
-    return Run(status, report, output, imported, strays, time.monotonic() - start)
+        imported, strays = import_log.check([report["imported"]] if report else [])
+    return PytestRun(status, report, output, imported, strays, time.monotonic() - start)
 
 
 def _watch(
@@ -165,23 +164,6 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
         for member in family:
             with contextlib.suppress(psutil.Error):
                 member.kill()
-
-
-def _check_imports(
-    environment: Environment, modules: Mapping[str, str], sightings: Sequence[Mapping[str, Any]]
-) -> tuple[dict[str, str], list[str]]:
-    imported, strays = {}, set()
-    for module, name in modules.items():
-        expected = environment.installed[name]
-        for found in (each[module] for each in sightings if each.get(module, {}).get("path")):
-            path = Path(found["path"]).resolve()
-            homes = [(expected.site / entry).resolve() for entry in expected.top_level()]
-            if any(path.is_relative_to(home) for home in homes):
-                imported[name] = expected.version
-            else:
-                imported[name] = str(found["version"] or "unknown")
-                strays.add(f"{module} was imported from {path}, not from the stack")
-    return imported, sorted(strays)
 
 
 def _gist(text: str) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_zero3 import KnownBug
+from pytest_zero3.world_ids import scenario_name
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -25,7 +26,7 @@ def records() -> dict[str, dict[str, Any]]:
 
 def matches(pattern: str, test: str) -> bool:
     """Only ``*`` is special in a pattern, as brackets are part of a test's name."""
-    scenario = re.sub(r"\[zero\d-ws\d+\]$|-zero\d-ws\d+(?=\]$)", "", test)
+    scenario = scenario_name(test)
     return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), scenario) is not None
 
 

@@ -108,7 +108,7 @@ def _both_ways(case: Case) -> tuple[Any, Any]:
         plain = snapshot(case.run(zero=False))
     torch.manual_seed(0)
     model = case.run(zero=True)
-    partitioned = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+    partitioned = any(not parameter.numel() for parameter in model.parameters())
     assert partitioned == (case.world.stage == 3)
     return snapshot(model), plain
 

@@ -7,37 +7,15 @@ from typing import Any
 
 from pytest_zero3 import libraries
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.tiny.tokenizer import BOS, EOS, PAD, VOCABULARY
+from pytest_zero3.tiny.sizes import HEAD_COUNT, HEAD_SIZE, ODD_WIDTH, SIZES, WIDTHS
+from pytest_zero3.tiny.tokenizer import PAD
 
-# ZeRO pads a tensor whose size the world size does not divide, and padding is where savers go
-# wrong. That takes an odd width, which rotary embeddings allow only beside a separate head size.
-_ODD_WIDTH, _EVEN_WIDTH, _HEAD_SIZE = 25, 40, 8
+#: The types that take an odd width, by itself or beside a head size of their own.
 _ODD = {"gpt2", "bert", "roberta", "distilbert", "t5", "bart", "opt"}
 _ODD_WITH_HEAD_SIZE = {
     *("llama", "mistral", "qwen2", "qwen3", "phi3"),
     *("gemma", "gemma2", "gemma3", "gemma3_text"),
 }
-
-_WIDTHS = "hidden_size n_embd d_model dim word_embed_proj_dim embedding_size"
-#: A value, and the names that configs have for it.
-_SMALL = (
-    (len(VOCABULARY), "vocab_size"),
-    (37, "intermediate_size n_inner d_ff ffn_dim hidden_dim encoder_ffn_dim decoder_ffn_dim"),
-    (2, "num_hidden_layers n_layer n_layers num_layers"),
-    (2, "encoder_layers decoder_layers num_decoder_layers"),
-    (5, "num_attention_heads n_head n_heads num_heads"),
-    (5, "encoder_attention_heads decoder_attention_heads"),
-    (1, "num_key_value_heads"),
-    (_HEAD_SIZE, "head_dim d_kv query_pre_attn_scalar"),
-    (4, "rotary_dim"),
-    (131, "max_position_embeddings n_positions original_max_position_embeddings"),
-    (3, "num_local_experts num_experts n_routed_experts"),
-    (2, "num_experts_per_tok"),
-    (8, "moe_intermediate_size shared_expert_intermediate_size"),
-    (PAD, "pad_token_id"),
-    (EOS, "eos_token_id forced_eos_token_id"),
-    (BOS, "bos_token_id"),
-)
 
 _HEADS = {
     "causal-lm": "AutoModelForCausalLM",
@@ -52,10 +30,12 @@ def _small_values(default: Any, odd: bool) -> dict[str, Any]:
     import transformers
 
     fields = vars(default)
-    table = [*_SMALL, (_ODD_WIDTH if odd else _EVEN_WIDTH, _WIDTHS)]
-    values: dict[str, Any] = {
-        name: value for value, names in table for name in names.split() if name in fields
+    sizes = {
+        name: size.built for size in SIZES if size.built is not None for name in size.names.split()
     }
+    if odd:
+        sizes |= dict.fromkeys(WIDTHS.split(), ODD_WIDTH)
+    values: dict[str, Any] = {name: value for name, value in sizes.items() if name in fields}
     for name, value in fields.items():
         if isinstance(value, transformers.PretrainedConfig):
             values[name] = {"model_type": value.model_type, **_small_values(value, odd)}
@@ -66,7 +46,7 @@ def _small_values(default: Any, odd: bool) -> dict[str, Any]:
     if "num_local_experts" in values and "intermediate_size" in values:
         values["intermediate_size"] = 8  # the experts' grouped matmul needs rows of 16 bytes
     if odd and default.model_type in _ODD_WITH_HEAD_SIZE:
-        values["head_dim"] = _HEAD_SIZE
+        values["head_dim"] = HEAD_SIZE
     return values
 
 
@@ -100,9 +80,11 @@ def small_config(model_type: str, overrides: dict[str, Any]) -> Any:
     overrides = {cls.attribute_map.get(name, name): value for name, value in overrides.items()}
     values = _small_values(cls(), odd)
     # A width of the user's own needs a number of heads that divides it.
-    if width := next((overrides[name] for name in _WIDTHS.split() if name in overrides), None):
-        heads = {name: 2 - width % 2 for name in values if "head" in name and values[name] == 5}
-        values |= heads if width % 5 else {}
+    if width := next((overrides[name] for name in WIDTHS.split() if name in overrides), None):
+        heads = {
+            name: 2 - width % 2 for name in values if "head" in name and values[name] == HEAD_COUNT
+        }
+        values |= heads if width % HEAD_COUNT else {}
     return cls(**values | overrides)
 
 

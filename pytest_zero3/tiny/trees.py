@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from pytest_zero3.strategies import Layer, ModuleTree, Tree
+from pytest_zero3.tiny.layers import Layer, Tree
 
 
 class _Scalar(nn.Module):
@@ -54,12 +54,13 @@ def _branch(tree: Tree, width: int) -> tuple[nn.Module, int]:
     return branch, width
 
 
-def build(tree: ModuleTree, seed: int) -> nn.Module:
+def build(tree: Tree, vocabulary: int, width: int, tied: bool, seed: int) -> nn.Module:
+    """Build the tree between an embedding of this width and a head, which may be tied to it."""
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
-        embedding = nn.Embedding(tree.vocabulary, tree.width)
-        body, width = _branch(tree.body, tree.width)
-        neck, head = nn.Linear(width, tree.width), nn.Linear(tree.width, tree.vocabulary, False)
-    if tree.tied:
+        embedding = nn.Embedding(vocabulary, width)
+        body, last_width = _branch(tree, width)
+        neck, head = nn.Linear(last_width, width), nn.Linear(width, vocabulary, False)
+    if tied:
         head.weight = embedding.weight
     return nn.Sequential(embedding, body, neck, head)

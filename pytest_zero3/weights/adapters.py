@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_zero3.weights.base import Damaged, Spec, Weights
 from pytest_zero3.weights.formats.files import read_json
 from pytest_zero3.weights.names import without_wrappers
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from pytest_zero3.weights.peft_names import DORA_VECTOR, MODULES_TO_SAVE, PROMPT_ENCODER, saved_name
+from pytest_zero3.weights.prompts import prompt_tensors
 
 _CONTAINERS = {"ModuleDict", "ParameterDict", "BufferDict"}
 # These save tensors that are not in the state dict, or under names of their own.
@@ -25,20 +25,37 @@ _UNFORESEEABLE = ("CARTRIDGE", "CPT", "FROD", "SHADOW", "SHIRA")
 _EMBEDDINGS = ("embed_tokens", "lm_head")
 
 
-def adapter_weights(model: Any, whole: Weights) -> dict[str, Weights]:
-    """Each adapter's weights under their saved names; none for a model without adapters.
+#: For each live key, something that is equal only for the keys of one tensor.
+Identities = Mapping[str, object]
 
-    The adapter that belongs at the top of a folder comes first.
-    """
+
+@dataclass(frozen=True)
+class AdapterKeys:
+    """The keys of one adapter's file. They are empty for a kind that cannot be foreseen."""
+
+    #: Each saved key, with the live key that holds its values.
+    sources: dict[str, str]
+    #: The saved keys that a sound file may leave out.
+    optional: list[str]
+    #: The live keys that exist only because of this adapter.
+    own: list[str]
+    #: Whether the file also holds a prompt, which has no live key.
+    has_prompt: bool = False
+
+
+def _modules(model: Any) -> dict[str, Any]:
+    named = model.named_modules(remove_duplicate=False)
+    return {without_wrappers(name): module for name, module in named}
+
+
+def adapter_keys(model: Any, identities: Identities) -> dict[str, AdapterKeys]:
+    """Work out the keys of each adapter, starting with the one for the top of a folder."""
     configs = getattr(model, "peft_config", None)
     if not isinstance(configs, dict):
         return {}
-    modules = {
-        without_wrappers(name): module
-        for name, module in model.named_modules(remove_duplicate=False)
-    }
-    state = {without_wrappers(key): whole.load(key) for key in whole}
-    per_rank = {without_wrappers(key): each for key, each in (whole.per_rank or {}).items()}
+    modules = _modules(model)
+    live_keys = {without_wrappers(key): key for key in identities}
+    state = {bare: identities[key] for bare, key in live_keys.items()}
     # transformers' own add_adapter() has no PeftModel around it, but saves as if it had.
     prefix = "base_model.model." if vars(model).get("_hf_peft_config_loaded") else ""
     active = getattr(model, "active_adapter", None)
@@ -46,32 +63,45 @@ def adapter_weights(model: Any, whole: Weights) -> dict[str, Weights]:
     for adapter in sorted(configs, key=lambda name: (name != "default", name != active)):
         config = configs[adapter]
         if config.peft_type in _UNFORESEEABLE:
-            adapters[adapter] = Weights("adapter", {}, state.__getitem__)
+            adapters[adapter] = AdapterKeys({}, [], [])
             continue
+        own = list(_own_keys(adapter, modules, state))
         entries = [
-            *_own_keys(adapter, modules, state),
+            *own,
             *_bias_keys(config, adapter, modules, state),
             *_embedding_keys(model, config, adapter, modules, state),
         ]
-        tensors = {prefix + saved: state[live] for saved, live, _ in entries}
+        sources = {prefix + saved: live_keys[live] for saved, live, _ in entries}
         required = {prefix + saved for saved, _, needed in entries if needed}
-        computed: frozenset[str] = frozenset()
-        if getattr(config, "is_prompt_learning", False):
-            prompt, computed = _prompt(adapter, modules, state)
-            tensors.update(prompt)
-            required.update(prompt)
-        adapters[adapter] = Weights(
-            "adapter",
-            {name: Spec.of(tensor) for name, tensor in tensors.items()},
-            tensors.__getitem__,
-            optional=frozenset(tensors.keys() - required),
-            computed=computed,
-            per_rank={
-                prefix + saved: per_rank[live] for saved, live, _ in entries if live in per_rank
-            },
-            world_size=whole.world_size,
+        adapters[adapter] = AdapterKeys(
+            sources,
+            optional=[key for key in sources if key not in required],
+            own=[live_keys[live] for _, live, _ in own],
+            has_prompt=bool(getattr(config, "is_prompt_learning", False)),
         )
     return adapters
+
+
+def adapter_weights(model: Any, adapter: str, keys: AdapterKeys, whole: Weights) -> Weights:
+    """Take one adapter's weights, under their saved names, out of the whole model's."""
+    tensors = {saved: whole.load(live) for saved, live in keys.sources.items()}
+    computed: frozenset[str] = frozenset()
+    if keys.has_prompt:
+        state = {without_wrappers(key): whole.load(key) for key in whole}
+        prompt, computed = prompt_tensors(adapter, _modules(model), state)
+        tensors.update(prompt)
+    per_rank = whole.per_rank or {}
+    return Weights(
+        "adapter",
+        {name: Spec.of(tensor) for name, tensor in tensors.items()},
+        tensors.__getitem__,
+        optional=frozenset(keys.optional),
+        computed=computed,
+        per_rank={
+            saved: per_rank[live] for saved, live in keys.sources.items() if live in per_rank
+        },
+        world_size=whole.world_size,
+    )
 
 
 def adapter_by_names(whole: Weights, adapter: str) -> Weights | None:
@@ -79,20 +109,10 @@ def adapter_by_names(whole: Weights, adapter: str) -> Weights | None:
 
     With no model to ask, this goes by key names, and lets any other tensor be saved or not.
     """
-    name = re.escape(adapter)
-    own = re.compile(
-        rf"\.modules_to_save\.{name}(?=\.)"
-        rf"|(\.lora_magnitude_vector)\.{name}(?:\.weight)?$"
-        rf"|(\.(?:lora_\w+|ia3_l|trainable_tokens_delta))\.{name}(?=\.|$)"
-    )
-    required = {
-        own.sub(lambda match: "".join(match.groups("")), key): key
-        for key in whole
-        if own.search(key)
-    }
+    required = {saved: key for key in whole if (saved := saved_name(key, adapter)) != key}
     if not required:
         return None
-    sources = {**{key: key for key in whole if not own.search(key)}, **required}
+    sources = {**{key: key for key in whole if saved_name(key, adapter) == key}, **required}
     return Weights(
         "adapter",
         {key: whole.specs[source] for key, source in sources.items()},
@@ -118,23 +138,23 @@ def _split(key: str, modules: dict[str, Any]) -> tuple[str, str, str, list[str]]
     return None
 
 
-def _own_keys(adapter: str, modules: dict[str, Any], state: dict[str, Tensor]) -> Iterator[Entry]:
+def _own_keys(adapter: str, modules: dict[str, Any], state: Identities) -> Iterator[Entry]:
     # Some methods give every layer one bank of vectors, which is saved once, from the tuner.
     splits = {key: _split(key, modules) for key in state}
-    banks = {id(state[key]) for key, split in splits.items() if split and split[0] == "base_model"}
+    banks = {state[key] for key, split in splits.items() if split and split[0] == "base_model"}
     for key, split in splits.items():
-        if split is None or split[2] != adapter or split[1] == "prompt_encoder":
+        if split is None or split[2] != adapter or split[1] == PROMPT_ENCODER:
             continue
         owner, container, _, rest = split
-        if container == "modules_to_save":
+        if container == MODULES_TO_SAVE:
             yield ".".join([owner, *rest]), key, True
             continue
-        if container == "lora_magnitude_vector":
+        if container == DORA_VECTOR:
             rest = []
         # A layer's other containers hold what can be rebuilt, as does a layer tied to another.
         learnt = container in getattr(modules[owner], "adapter_layer_names", ())
         needed = learnt and not getattr(modules[owner], "tied_adapter", None)
-        if id(state[key]) in banks:
+        if state[key] in banks:
             needed = (
                 owner == "base_model"
                 and type(modules[f"{owner}.{container}"]).__name__ != "BufferDict"
@@ -143,7 +163,7 @@ def _own_keys(adapter: str, modules: dict[str, Any], state: dict[str, Tensor]) -
 
 
 def _bias_keys(
-    config: Any, adapter: str, modules: dict[str, Any], state: dict[str, Tensor]
+    config: Any, adapter: str, modules: dict[str, Any], state: Identities
 ) -> Iterator[Entry]:
     mode = getattr(config, "bias", "none")
     if mode == "none":
@@ -162,7 +182,7 @@ def _bias_keys(
 
 
 def _embedding_keys(
-    model: Any, config: Any, adapter: str, modules: dict[str, Any], state: dict[str, Tensor]
+    model: Any, config: Any, adapter: str, modules: dict[str, Any], state: Identities
 ) -> Iterator[Entry]:
     """Embeddings may always be saved. They must be if resized, or if the adapter targets them."""
     layers = []
@@ -192,7 +212,7 @@ def _embedding_keys(
                 split = _split(key, modules)
                 if split is None:
                     yield key, key, key in needed
-                elif split[1:3] == ("modules_to_save", adapter):
+                elif split[1:3] == (MODULES_TO_SAVE, adapter):
                     yield ".".join([*split[:2], *split[3]]), key, False
 
 
@@ -215,35 +235,3 @@ def _was_resized(model: Any, config: Any) -> bool:
         return bool(read_json(Path(file)).get("vocab_size", size) != size)
     except Damaged:
         return False
-
-
-def _prompt(
-    adapter: str, modules: dict[str, Any], state: dict[str, Tensor]
-) -> tuple[dict[str, Tensor], frozenset[str]]:
-    """A prompt is saved as its encoder's output. Returns the tensors, and which are computed."""
-    import torch
-
-    home = f"prompt_encoder.{adapter}"
-    own = {key[len(home) + 1 :]: state[key] for key in state if key.startswith(f"{home}.")}
-    tensors = {key: own[key] for key in own if key.startswith("prefix_task_")}
-    if "embedding.weight" not in own:
-        return tensors, frozenset()
-    prompt = own["embedding.weight"]
-    # The live layers cannot be called: that would run DeepSpeed's hooks.
-    layers = [
-        (name[len(home) + 1 :], layer)
-        for name, layer in modules.items()
-        if re.match(rf"{re.escape(home)}\.(lstm_head|(mlp_head|transform)\.\d+)$", name)
-    ]
-    for name, layer in layers:
-        if isinstance(layer, torch.nn.LSTM):
-            start = prompt.new_zeros(2 * layer.num_layers, 1, layer.hidden_size)
-            flat = [own[f"{name}.{key}"] for key, _ in layer.named_parameters()]
-            options = (True, layer.num_layers, 0.0, False, True, True)
-            prompt = torch.lstm(prompt[None], (start, start), flat, *options)[0][0]
-        elif isinstance(layer, torch.nn.Linear):
-            prompt = torch.addmm(own[f"{name}.bias"], prompt, own[f"{name}.weight"].T)
-        else:
-            prompt = layer.forward(prompt)
-    tensors["prompt_embeddings"] = prompt
-    return tensors, frozenset({"prompt_embeddings"} if layers else ())

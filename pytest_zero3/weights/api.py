@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.weights.checker import Checker
 from pytest_zero3.weights.checks.values import Tolerance
 from pytest_zero3.weights.discover import NothingSaved, discover, read_one
 from pytest_zero3.weights.findings import Finding, has_error
-from pytest_zero3.weights.judge import Judge
 from pytest_zero3.weights.references import Reference, as_path
 from pytest_zero3.weights.render import render
 
@@ -39,7 +39,7 @@ def assert_full_shapes(saved: Saved, reference: object = None) -> None:
     under ZeRO-3 every rank must make the call. No values are read from disk.
     """
     __tracebackhide__ = True
-    _raise_for(_findings(saved, Judge(None if reference is None else Reference.of(reference))))
+    _raise_for(_findings(saved, Checker(None if reference is None else Reference.of(reference))))
 
 
 def assert_same_weights(
@@ -52,7 +52,7 @@ def assert_same_weights(
     """
     __tracebackhide__ = True
     tolerance = Tolerance(rtol, atol)
-    _raise_for(_findings(saved, Judge(Reference.of(reference), tolerance)))
+    _raise_for(_findings(saved, Checker(Reference.of(reference), tolerance)))
 
 
 def check_weights(
@@ -66,7 +66,7 @@ def check_weights(
     """The findings that ``zero3 check`` would print, warnings included. A fault does not raise."""
     tolerance = Tolerance(rtol, atol)
     truth = None if reference is None else Reference.of(reference)
-    return _findings(saved, Judge(truth, tolerance, scan=values))
+    return _findings(saved, Checker(truth, tolerance, scan=values))
 
 
 def read_weights(path: str | os.PathLike[str]) -> Mapping[str, Tensor]:
@@ -77,10 +77,10 @@ def read_weights(path: str | os.PathLike[str]) -> Mapping[str, Tensor]:
     return read_one(place, discover(place))
 
 
-def _findings(saved: object, judge: Judge) -> list[Finding]:
+def _findings(saved: object, checker: Checker) -> list[Finding]:
     __tracebackhide__ = True
     try:
-        results = list(judge.results(saved))
+        results = list(checker.results(saved))
     except NothingSaved as nothing:
         return [nothing.finding]
     for result in results:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.weights.findings import Finding
@@ -40,23 +39,14 @@ class Spec(NamedTuple):
 
 
 class StateDict(Mapping[str, "Tensor"]):
-    """A mapping that is pickled as a plain state dict, so ``torch.save`` gives an ordinary file."""
+    """A mapping that ``torch.save`` writes as an ordinary state dict."""
 
     def _plain(self) -> OrderedDict[str, Any]:
         return OrderedDict(self)
 
-    def __reduce__(self) -> Any:
-        return self._plain().__reduce__()
-
-    def __copy__(self) -> Any:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        # torch.save uses protocol 2. pickle and copy use later ones, and keep the whole object.
+        return self._plain().__reduce__() if int(protocol) <= 2 else super().__reduce_ex__(protocol)
 
 
 @dataclass(eq=False, repr=False)

@@ -36,12 +36,10 @@ def note_start(model: Any) -> None:
             _at_start[module] = {k: v.detach().to("cpu", copy=True) for k, v in held.items()}
 
 
-def exchange(model: Any, state: Mapping[str, Tensor], group: Any) -> dict[str, tuple[Tensor, ...]]:
-    """For each buffer in ``state`` that differs by rank, the other copies. This is collective."""
+def exchange(own: Mapping[str, Tensor], group: Any) -> dict[str, tuple[Tensor, ...]]:
+    """For each of these buffers that differs by rank, get the other copies. This is collective."""
     import torch.distributed as dist
 
-    names = (name for name, _ in model.named_buffers(remove_duplicate=False))
-    own = {name: state[name] for name in names if name in state}
     if not own or not _has_peers():
         return {}
     ranks: list[Any] = [None] * dist.get_world_size(group)

@@ -30,7 +30,7 @@ class Finding:
     found: str | None = None
 
 
-class Kind(NamedTuple):
+class FindingKind(NamedTuple):
     message: str
     cause: str
     fix: str
@@ -39,118 +39,118 @@ class Kind(NamedTuple):
 
 # In the order of reporting: a cause comes before what follows from it.
 KINDS = {
-    "nothing-saved": Kind(
+    "nothing-saved": FindingKind(
         "no weights were saved here",
         "the saver wrote nothing, wrote elsewhere, or had not finished",
         f"put a barrier after the save; under ZeRO-3 set {GATHER_FLAG}",
     ),
-    "missing-file": Kind(
+    "missing-file": FindingKind(
         "a file of the checkpoint is missing",
         "a save or copy was cut short, or some ranks wrote to another node's disk",
         "copy the files from every node, or save again",
     ),
-    "lfs-pointer": Kind(
+    "lfs-pointer": FindingKind(
         "a Git LFS pointer stands in place of the file",
         "the repository was cloned without Git LFS",
         "run `git lfs install && git lfs pull` in it",
     ),
-    "damaged-file": Kind(
+    "damaged-file": FindingKind(
         "the file is cut short or corrupt",
         "a save or copy was interrupted, the disk was full, or several ranks wrote one file",
         "copy or save it again, with one writer per file",
     ),
-    "index-mismatch": Kind(
+    "index-mismatch": FindingKind(
         "the index disagrees with its shards",
         "the folder mixes files from different saves",
         "save again into an empty folder",
     ),
-    "no-tensors": Kind(
+    "no-tensors": FindingKind(
         "it holds no tensors",
         f"under ZeRO-3 the saver was handed an empty state dict, as when {GATHER_FLAG} is unset",
         "set that flag to true in the DeepSpeed config and save on every rank",
     ),
-    "key-prefix": Kind(
+    "key-prefix": FindingKind(
         "the keys differ from the model's by a prefix",
         "state_dict() was called on a wrapper (an engine, DDP) or on a part of the model",
         "save the model itself (engine.module), or rename the keys",
     ),
-    "wrapper-name-in-keys": Kind(
+    "wrapper-name-in-keys": FindingKind(
         "a wrapper's name is in the keys",
         "the saver walked a model wrapped by torch.compile, activation checkpointing or FSDP",
         "unwrap the model before saving, or remove that name from the keys",
     ),
-    "adapter-name-in-keys": Kind(
+    "adapter-name-in-keys": FindingKind(
         "an adapter's name is in the keys, so loading skips them",
         "a raw state dict was saved, or this adapter was frozen and another was written for it",
         "gather every adapter's parameters, frozen ones too, then call peft's save_pretrained",
     ),
-    "empty-tensors": Kind(
+    "empty-tensors": FindingKind(
         "placeholders were saved in place of weights",
         "ZeRO-3 leaves a [0] tensor where a parameter is partitioned, and it was not gathered",
         "save what accelerator.get_state_dict(model) returns, or use engine.save_16bit_model",
     ),
-    "partial-tensors": Kind(
+    "partial-tensors": FindingKind(
         "tensors are flat, or only a shard of the whole",
         "one rank's partition was saved without gathering it and restoring its shape",
         "gather on every rank before saving, or convert the raw checkpoint with zero_to_fp32.py",
     ),
-    "missing-keys": Kind(
+    "missing-keys": FindingKind(
         "keys are missing",
         "the saver skipped them: frozen parameters, buffers and tied names are the usual ones",
         "save every key of state_dict(), not named_parameters() or the trainable ones alone",
     ),
-    "unexpected-keys": Kind(
+    "unexpected-keys": FindingKind(
         "there are keys that the reference lacks",
         "the weights are another model's or adapter's, or the saver renamed them",
         "compare with the model that was saved, and save into an empty folder",
     ),
-    "wrong-shape": Kind(
+    "wrong-shape": FindingKind(
         "shapes differ from the reference",
         "the model was resized or configured differently, or the saver reshaped the tensors",
         "compare with the model as it was at the save; restore ds_shape after gathering",
     ),
-    "config-mismatch": Kind(
+    "config-mismatch": FindingKind(
         "shapes contradict the config beside them",
         "the config is from another save, or the model was resized without updating it",
         "save the config and the weights together, from the same model",
     ),
-    "wrong-dtype": Kind(
+    "wrong-dtype": FindingKind(
         "dtypes differ by more than a float cast",
         "the saver cast every tensor, integer and bool ones included, or quantized them",
         "cast floating-point tensors only",
     ),
-    "swapped-values": Kind(
+    "swapped-values": FindingKind(
         "tensors hold the values of other keys",
         "names and tensors were paired in different orders, or one buffer was reused",
         "look tensors up by name, and clone each while it is gathered",
     ),
-    "wrong-rank-slice": Kind(
+    "wrong-rank-slice": FindingKind(
         "values are wrong in one rank's slice only",
         "the gather had not finished, or that rank's partition is from another step",
         "gather on every rank and wait for it; do not mix rank files from different saves",
     ),
-    "stale-values": Kind(
+    "stale-values": FindingKind(
         "values look stale: like the reference's, but from another step",
         "the saver wrote a copy made earlier, or training went on between save and reference",
         "gather afresh for each save, and take the reference at the same step",
     ),
-    "wrong-values": Kind(
+    "wrong-values": FindingKind(
         "values differ from the reference",
         "the saver wrote memory that it had not filled, or another model's weights",
         "clone each tensor while it is gathered; for a lossy save, give a tolerance",
     ),
-    "non-finite": Kind(
+    "non-finite": FindingKind(
         "tensors hold NaN or infinity",
         "training diverged, a cast to float16 overflowed, or unwritten memory was saved",
         "go back to an earlier checkpoint; prefer bfloat16 to float16",
     ),
-    "inert-adapter": Kind(
+    "inert-adapter": FindingKind(
         "the adapter changes nothing",
         "it is untrained, or its initial weights were saved in place of the trained ones",
         "if it was trained, check that the optimizer held its parameters, and save again",
         "warning",
     ),
-    "bloated-file": Kind(
+    "bloated-file": FindingKind(
         "the file is far larger than its tensors",
         "they are views of a flat ZeRO buffer, and torch.save wrote all of it",
         "clone the tensors before saving, or save with safetensors",

@@ -23,27 +23,10 @@ INPUT_EMBEDDING = re.compile(
 OUTPUT_EMBEDDING = re.compile(
     r"(^|\.)(lm_head|embed_out|proj_out|output_projection|(predictions|lm_head)\.decoder)\.weight$"
 )
-# What follows one of these in a live model is the adapter's name. peft removes it on saving.
-_ADAPTER_NAME = re.compile(
-    r"(\.lora_[AB])\.[^.]+(?=\.(?:weight|bias)$)"
-    r"|(\.lora_magnitude_vector)\.(?!weight$)[^.]+(?:\.weight)?$"
-    r"|(\.(?:lora_[ABE]|lora_embedding_[AB]|ia3_l|trainable_tokens_delta))"
-    r"\.(?!weight$|bias$)[^.]+$"
-    r"|\.modules_to_save\.default(?=\.)"
-)
 
 
 def without_wrappers(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in WRAPPERS)
-
-
-def without_adapter_name(key: str) -> str:
-    return _ADAPTER_NAME.sub(lambda match: "".join(match.groups("")), key)
-
-
-def printable(text: str) -> str:
-    """The text with control characters spelt out, so that none reaches a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def natural(name: str) -> list[tuple[str, int]]:
@@ -78,7 +61,3 @@ def _ranges(numbers: list[int]) -> str:
         first, *rest = (number for _, number in run)
         spans.append(f"{first}..{rest[-1]}" if rest else str(first))
     return "{" + ",".join(spans) + "}"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -9,7 +9,7 @@ from pytest_zero3.weights.base import Damaged
 from pytest_zero3.weights.discover import Checkpoint, latest_tag
 from pytest_zero3.weights.findings import Finding
 from pytest_zero3.weights.formats.zero_ranks import read_zero_ranks
-from pytest_zero3.weights.names import without_adapter_name
+from pytest_zero3.weights.peft_names import saved_name
 
 _LOST = {"no-tensors", "empty-tensors", "partial-tensors", "missing-file", "damaged-file"}
 
@@ -27,7 +27,7 @@ def with_recovery(checkpoint: Checkpoint, findings: list[Finding]) -> list[Findi
     except (Damaged, Zero3Error, OSError, ValueError):
         return findings
     whole = {key for key, spec in raw.specs.items() if spec.numel}
-    whole |= {without_adapter_name(key) for key in whole}
+    whole |= {saved_name(key) for key in whole}
     note = f"; the trained weights survive in {tags[0].name}/, and read_weights() loads them"
     return [
         replace(each, fix=each.fix + note)

@@ -12,8 +12,9 @@ from pytest_zero3.weights.adapters import adapter_by_names
 from pytest_zero3.weights.base import Weights
 from pytest_zero3.weights.discover import Checkpoint, NothingSaved, discover, main_weights, read_one
 from pytest_zero3.weights.formats.state_dict import read_mapping
-from pytest_zero3.weights.names import without_adapter_name
-from pytest_zero3.weights.snapshots import Snapshot, is_model, snapshot
+from pytest_zero3.weights.manifest import is_model
+from pytest_zero3.weights.peft_names import saved_name
+from pytest_zero3.weights.snapshots import Snapshot, snapshot
 
 
 def as_path(source: object) -> Path | None:
@@ -135,7 +136,7 @@ class Reference:
             base = frozenset(
                 key
                 for key in self.whole
-                if without_adapter_name(key) == key and not self.adapters.keys() & key.split(".")
+                if saved_name(key) == key and not self.adapters.keys() & key.split(".")
             )
             return replace(self.whole, optional=base)
         return self.whole

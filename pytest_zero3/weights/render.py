@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from pytest_zero3.output.text import plural, printable
 from pytest_zero3.weights.findings import Finding, in_order
-from pytest_zero3.weights.names import grouped, plural, printable
+from pytest_zero3.weights.names import grouped
 
 _LINES = 30
 _KEY_LINES = 8

@@ -1,4 +1,4 @@
-"""The true weights of a live model, taken without any saver and without DeepSpeed's gather."""
+"""The true weights of a live model: its `manifest`, and values gathered without any saver."""
 
 from __future__ import annotations
 
@@ -9,21 +9,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.weights import buffers
+from pytest_zero3.weights import buffers, partitions
 from pytest_zero3.weights.adapters import adapter_weights
-from pytest_zero3.weights.base import Spec, StateDict, Weights, require_whole, tie_groups
+from pytest_zero3.weights.base import StateDict, Weights
+from pytest_zero3.weights.manifest import describe, require_zero_alone, unwrap
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-# Known by name, so that none of their libraries has to be imported.
-_INNER = {
-    "DeepSpeedEngine": "module",
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "_FabricModule": "module",
-    "OptimizedModule": "_orig_mod",
-}
 
 
 class Snapshot(StateDict):
@@ -67,124 +59,73 @@ def snapshot(model: Any) -> Snapshot:
 
 
 def take(model: Any, on_all_ranks: bool) -> Snapshot:
-    """``on_all_ranks`` promises that every rank makes this call, whatever the stage."""
+    """Take a snapshot. ``on_all_ranks`` promises that every rank calls this, whatever the stage."""
     import torch
 
-    _require_no_model_parallelism(model)
-    model = _unwrap(model)
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    state: OrderedDict[str, Any] = OrderedDict()
-    copies: dict[int, Tensor] = {}
-    group, partitioned = None, False
-    # Held to the end of the loop: the id of a freed tensor could be given to another.
+    model = unwrap(model)
+    require_zero_alone(model)  # before state_dict(), which under FSDP is collective
     live = model.state_dict(keep_vars=True)
-    if hasattr(live, "_metadata"):  # the modules' versions, which load_state_dict reads
-        vars(state)["_metadata"] = live._metadata
-    for name, value in live.items():
-        if not isinstance(value, torch.Tensor):
-            state[name] = copy.deepcopy(value)
-            continue
-        if _is_partitioned(parameters.get(name)):
-            value = parameters[name]  # A state-dict hook may have detached it from its partition.
-        if id(value) not in copies:
-            copies[id(value)] = _whole(name, value)
-        if _is_partitioned(value):
-            group = value.ds_process_group
-            partitioned = True
-        state[name] = copies[id(value)]
-    tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    # A state-dict hook may have detached a parameter from its partition.
+    tensors = {
+        name: parameters[name] if partitions.is_partitioned(parameters.get(name)) else value
+        for name, value in live.items()
+        if isinstance(value, torch.Tensor)
+    }
+    manifest = describe(model, tensors)
+    whole: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        first = manifest.ties.get(name, [name])[0]
+        whole[name] = _copy_whole(name, tensor) if first == name else whole[first]
+
+    own_buffers = {name: whole[name] for name in manifest.buffers}
+    groups = [partitions.group_of(tensors[name]) for name in manifest.regions]
     weights = Weights(
         "snapshot",
-        {name: Spec.of(tensor) for name, tensor in tensors.items()},
-        tensors.__getitem__,
-        ties=tie_groups({name: id(tensor) for name, tensor in tensors.items()}),
+        manifest.specs,
+        whole.__getitem__,
+        ties=manifest.ties,
         per_rank=(
-            buffers.exchange(model, tensors, group)
-            if partitioned or on_all_ranks
-            else buffers.left_to_rank_0(model, tensors)
+            buffers.exchange(own_buffers, next(iter(groups), None))
+            if groups or on_all_ranks
+            else buffers.left_to_rank_0(model, own_buffers)
         ),
-        world_size=torch.distributed.get_world_size(group) if partitioned else None,
+        world_size=manifest.world_size,
     )
-    return Snapshot(state, weights, adapter_weights(model, weights))
+    state = OrderedDict(
+        (name, whole[name] if name in whole else copy.deepcopy(value))
+        for name, value in live.items()
+    )
+    if hasattr(live, "_metadata"):  # the modules' versions, which load_state_dict reads
+        vars(state)["_metadata"] = live._metadata
+    adapters = {
+        name: adapter_weights(model, name, keys, weights)
+        for name, keys in manifest.adapters.items()
+    }
+    return Snapshot(state, weights, adapters)
+
+
+def _copy_whole(name: str, tensor: Any) -> Tensor:
+    import torch
+
+    if tensor.is_meta:
+        raise Zero3Error(f"{name!r} is on the meta device and has no values: load the model first")
+    if partitions.is_partitioned(tensor):
+        return partitions.gather(name, tensor)
+    whole: Tensor = tensor.data.to("cpu", copy=True)
+    return whole.contiguous() if whole.layout == torch.strided else whole
 
 
 def count_parameters(model: Any, *, trainable_only: bool = False) -> int:
     """The true number of parameters, partitioned or not. A tied weight counts once."""
     return sum(
         _numel(each)
-        for each in _unwrap(model).parameters()
+        for each in unwrap(model).parameters()
         if each.requires_grad or not trainable_only
     )
 
 
 def _numel(parameter: Any) -> int:
     # bitsandbytes packs 4-bit weights, and keeps their shape aside.
-    if shape := getattr(getattr(parameter, "quant_state", None), "shape", None):
-        return int(math.prod(shape))
-    return int(parameter.ds_numel if _is_partitioned(parameter) else parameter.numel())
-
-
-def is_model(candidate: object) -> bool:
-    return hasattr(candidate, "state_dict") and hasattr(candidate, "named_parameters")
-
-
-def _unwrap(model: Any) -> Any:
-    if not is_model(model):
-        raise Zero3Error(f"expected a torch module or an engine, not {type(model).__name__}")
-    for cls in type(model).__mro__:
-        if cls.__name__ in _INNER:
-            return _unwrap(getattr(model, _INNER[cls.__name__]))
-    return model
-
-
-def _require_no_model_parallelism(model: Any) -> None:
-    """Refuse a model of which this rank holds only a part, by any scheme other than ZeRO."""
-    for module in _unwrap(model).modules():
-        classes = {cls.__name__ for cls in type(module).__mro__}
-        if "FullyShardedDataParallel" in classes:
-            scheme = "FSDP"
-        elif "PipelineModule" in classes and getattr(module, "num_stages", 1) > 1:
-            scheme = "pipeline parallelism"
-        elif "MoE" in classes and getattr(module, "ep_size", 1) > 1:
-            scheme = "expert parallelism"
-        elif "TensorParallel_Layer" in classes and getattr(module, "tp_world_size", 1) > 1:
-            scheme = "tensor parallelism"
-        else:
-            continue
-        raise Zero3Error(
-            f"this model is split over the ranks by {scheme}, and only ZeRO's partitions can be "
-            "gathered; compare with the state dict of an unsplit model"
-        )
-
-
-def _is_partitioned(parameter: object) -> bool:
-    return getattr(parameter, "ds_tensor", None) is not None
-
-
-def _whole(name: str, tensor: Any) -> Tensor:
-    import torch
-    import torch.distributed as dist
-
-    require_whole(name, tensor)
-    if tensor.is_meta:
-        raise Zero3Error(f"{name!r} is on the meta device and has no values: load the model first")
-    if not _is_partitioned(tensor):
-        whole: Tensor = tensor.data.to("cpu", copy=True)
-        return whole.contiguous() if whole.layout == torch.strided else whole
-
-    part, group = tensor.ds_tensor, tensor.ds_process_group
-    size = dist.get_world_size(group)
-    if part.numel() * size < tensor.ds_numel or hasattr(part, "ds_quant_scale"):
-        raise Zero3Error(
-            f"the partition of {name!r} is on NVMe or quantized, which snapshot() cannot read: "
-            "test with offload_param on the CPU and without quantized weights"
-        )
-    if not tensor.ds_numel:
-        return torch.empty(tuple(tensor.ds_shape), dtype=part.dtype, device="cpu")
-    device = "cuda" if "nccl" in dist.get_backend(group) else "cpu"
-    # As bytes, because no backend carries every dtype.
-    mine = part.data.to(device).contiguous().view(-1).view(torch.uint8)
-    parts = [torch.empty_like(mine) for _ in range(size)]
-    dist.all_gather(parts, mine, group=group)
-    padded = torch.cat([each.cpu() for each in parts]).view(part.dtype)
-    return padded[: tensor.ds_numel].view(tuple(tensor.ds_shape)).clone()
+    shape = getattr(getattr(parameter, "quant_state", None), "shape", None)
+    return int(math.prod(shape or partitions.whole_shape(parameter)))

@@ -1,5 +1,6 @@
-"""Worlds: a controller, a torchrun, one host per rank, and a child of each host per job.
+"""Starting worlds and watching them. Nothing here knows pytest, DeepSpeed or scripts.
 
-The controller's side is ``pool``, ``torchrun``, ``job``, ``merge`` and ``explain``. The ranks'
-side is ``agent``, ``host``, ``relay``, ``collector``, ``rank`` and ``script``.
+The modules at this level run in the controller, which is the user's own process. `launcher` starts
+a `torchrun` and gives it jobs, and a `job` listens to the ranks until it is over. `worker` holds
+what torchrun starts, and `messages` is the protocol between all of them.
 """

@@ -9,9 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from pytest_zero3.world.heartbeat import INTERVAL
+from pytest_zero3.world.messages import INTERVAL, Beat
 from pytest_zero3.world.records import PHASES, RankRecord
-from pytest_zero3.world.wire import Message
 
 #: Seconds that a world must stand still for it to be a deadlock.
 STALL = 2.0
@@ -25,11 +24,14 @@ _SAMPLES = 4
 _DEFAULT_TIMEOUT = 600.0
 
 
-def note_beat(record: RankRecord, beat: Message) -> None:
+def _position(beat: Beat) -> tuple[object, ...]:
+    return beat["stack"], beat["counts"], beat["threads"], beat["waiting_threads"]
+
+
+def note_beat(record: RankRecord, beat: Beat) -> None:
     """Start a new period of stillness, unless the rank is where its last heartbeat left it."""
     last = record.beat
-    parts = ("stack", "counts", "threads", "waiting_threads")
-    if not last or any(last[part] != beat[part] for part in parts):
+    if not last or _position(last) != _position(beat):
         record.first_still_beat, record.still_beats = beat, 0
     record.beat, record.counts = beat, beat["counts"]
     record.still_beats += 1
@@ -86,7 +88,8 @@ def patience(ranks: Sequence[RankRecord], stall: float, deadline: float) -> floa
         stall *= _SAME_CALL
     # A test may be waiting for a collective to time out.
     limit = min(deadline, _DEFAULT_TIMEOUT)
-    return stall + max((b["timeout"] for b in beats if 0 < (b["timeout"] or 0) < limit), default=0)
+    timeouts = (beat["timeout"] or 0 for beat in beats)
+    return stall + max((each for each in timeouts if each < limit), default=0)
 
 
 def is_excused(ranks: Sequence[RankRecord]) -> bool:

@@ -1,4 +1,4 @@
-"""Words for what no rank could report itself: a hang, or a rank that died."""
+"""Describes what no rank could report itself: a hang, or a rank that died."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from pytest_zero3.frames import PACKAGE, is_users
-from pytest_zero3.world.heartbeat import INTERVAL
+from pytest_zero3.world.messages import INTERVAL
 from pytest_zero3.world.processes import describe_exit
 from pytest_zero3.world.records import Fault, RankRecord, name_ranks
 
@@ -22,8 +22,7 @@ _HARNESS = (
     "/pluggy/",
     "/runpy.py",
     "<frozen runpy>",
-    f"{PACKAGE}/world/",
-    f"{PACKAGE}/adapt/",
+    *(f"{PACKAGE}/{folder}/" for folder in ("world", "plugin", "script", "patching")),
     "/wrapt/",
 )
 _LIBRARY_FRAMES = 6
@@ -72,7 +71,7 @@ def fold(records: Iterable[RankRecord], describe: Callable[[RankRecord], str]) -
 
 
 def hang(ranks: list[RankRecord], timeout: float | None, now: float) -> Fault:
-    """A deadlock or, given the ``timeout``, a missed deadline."""
+    """Describe a deadlock or, where ``timeout`` is given, a missed deadline."""
     finished = [record.rank for record in ranks if record.over]
     others = [record for record in ranks if not record.over]
     positions = fold(ranks, lambda record: position(record, now))

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from time import monotonic
 
 from pytest_zero3.world import deadlock, explain
-from pytest_zero3.world.console import Console
-from pytest_zero3.world.heartbeat import INTERVAL
+from pytest_zero3.world.messages import INTERVAL, Began, Exited, Message, Order, Report
+from pytest_zero3.world.rank_output import RankOutput
 from pytest_zero3.world.records import Fault, JobResult, RankRecord, Weight, name_ranks, weigh
 from pytest_zero3.world.torchrun import Torchrun
-from pytest_zero3.world.wire import Message
 
 #: Seconds for torchrun, imports and collection, which a test's deadline does not count.
 START_UP = 600.0
@@ -47,12 +46,12 @@ class Job:
         self,
         torchrun: Torchrun,
         rules: Rules,
-        console: Console,
+        output: RankOutput,
         clock: Callable[[], float] = monotonic,
     ) -> None:
         self._torchrun = torchrun
         self._rules = rules
-        self._console = console
+        self._output = output
         self._clock = clock
         limit = SCRIPT_OUTPUT if rules.is_script else TEST_OUTPUT
         self._ranks = [RankRecord(rank, limit) for rank in range(torchrun.size)]
@@ -61,14 +60,14 @@ class Job:
         self._first_failure: float | None = None
         self._abandoned = False
 
-    def run(self, job: Message) -> JobResult:
+    def run(self, order: Order) -> JobResult:
         for record in self._ranks:
-            self._torchrun.send(record.rank, "job", **job)
+            self._torchrun.send(record.rank, order)
         sent = self._clock()
         while not all(record.over for record in self._ranks) and not self._cut_short(sent):
             self._listen(0.05)
         self._end_children()
-        self._console.finish()
+        self._output.finish()
         return self._result
 
     def _listen(self, timeout: float) -> None:
@@ -84,10 +83,10 @@ class Job:
     def _hear(self, record: RankRecord, message: Message, now: float) -> None:
         match message["kind"]:
             case "output":
-                if not self._console.show(record.rank, message["text"]):
+                if not self._output.show(record.rank, message["text"]):
                     record.output[record.phase, message["stream"]].write(message["text"])
             case "event":
-                record.events.append(message)
+                record.events.append(message["event"])
             case "exited":
                 self._hear_exit(record, message, now)
             case _ if record.killed:
@@ -100,37 +99,39 @@ class Job:
                 deadlock.note_beat(record, message)
                 record.beat_time = now
             case "report":
-                self._hear_report(record, message["report"], now)
+                self._hear_report(record, message, now)
             case "warning":
                 record.warnings.append(message)
             case "raised":
-                record.raised = message["error"]
+                record.raised = message
                 self._note_trouble(record, now, is_failure=True)
             case "done" | "leaving":
-                record.farewell, record.done = message, message["kind"] == "done"
-                record.counts = message["counts"]
+                record.farewell, record.done = message["farewell"], message["kind"] == "done"
+                record.counts = record.farewell["counts"]
             case "stopped":
                 record.stopped_by = message["signal"]
                 self._note_death(record, now)
                 self._kill([record])
             case "debugging":
-                self._console.attach(record.rank)
+                self._output.attach(record.rank)
             case "prompt":
-                self._torchrun.send(record.rank, "input", line=self._console.read_line())
+                self._torchrun.send(
+                    record.rank, {"kind": "input", "line": self._output.read_line()}
+                )
             case "quit":
                 self._result.quit = message
-            case "refused":
+            case "not_collected":
                 self._result.fault, self._abandoned = Fault("Crash", message["text"]), True
             case "cannot_fork":
                 self._result.cannot_fork = message
 
-    def _hear_beginning(self, record: RankRecord, message: Message, now: float) -> None:
-        record.began, record.parameters = True, message.get("parameters")
+    def _hear_beginning(self, record: RankRecord, message: Began, now: float) -> None:
+        record.began, record.parameters = True, message["parameters"]
         if not all(each.began for each in self._ranks):
             return
         self._began = now
         # The same values under other ids: their order differs from process to process.
-        own, siblings = self._ranks[0].parameters or (None, None)
+        own, siblings = self._ranks[0].parameters or ["", ""]
         if others := [
             each.rank
             for each in self._ranks
@@ -142,17 +143,17 @@ class Job:
                 "their order differs between processes; parametrize over a list, or sort them",
             )
 
-    def _hear_report(self, record: RankRecord, report: Message, now: float) -> None:
-        if report.get("$report_type") != "TestReport":
+    def _hear_report(self, record: RankRecord, report: Report, now: float) -> None:
+        if report["report"].get("$report_type") != "TestReport":
             record.subtests.append(report)
             return
         weight = weigh(report)
         # A rank that passes against a strict xfail has not failed while another may yet xfail.
         if weight < Weight.STRICT_XPASS:
             self._note_trouble(record, now, weight == Weight.FAILURE)
-        record.reports[report["when"]] = report
+        record.reports[report["report"]["when"]] = report
 
-    def _hear_exit(self, record: RankRecord, message: Message, now: float) -> None:
+    def _hear_exit(self, record: RankRecord, message: Exited, now: float) -> None:
         record.status, record.quiet_since = message["status"], message["time"]
         if not (record.killed or record.done or (self._rules.is_script and record.status == 0)):
             self._note_death(record, now)
@@ -176,7 +177,7 @@ class Job:
             self._listen_until(lambda: False, 0.3)  # torchrun's last words
             result.fault = Fault("Crash", f"{self._torchrun.broken}\n{self._torchrun.log_tail()}")
             return True
-        if self._console.attached:
+        if self._output.attached:
             return False
         if self._first_failure is not None:
             return self._wind_down(now - self._first_failure)
@@ -191,7 +192,7 @@ class Job:
             result.fault = explain.hang(self._ranks, None, now)
         elif self._waits_for_leavers():
             self._release()
-        elif now - self._began > self._rules.timeout and not self._console.debugs_failures:
+        elif now - self._began > self._rules.timeout:
             self._dump_silent_ranks(now)
             result.fault = explain.hang(self._ranks, self._rules.timeout, now)
         return result.fault is not None
@@ -236,14 +237,14 @@ class Job:
     def _dump_silent_ranks(self, now: float) -> None:
         silent = [record for record in self._ranks if explain.is_silent(record, now)]
         for record in silent:
-            self._torchrun.send(record.rank, "dump")
+            self._torchrun.send(record.rank, {"kind": "dump"})
         self._listen_until(lambda: not silent, 0.3)
 
     def _kill(self, records: list[RankRecord]) -> None:
         for record in records:
             if record.status is None and not record.killed:
                 record.killed = True
-                self._torchrun.send(record.rank, "kill")
+                self._torchrun.send(record.rank, {"kind": "kill"})
 
     def _end_children(self) -> None:
         self._kill(self._ranks)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.settings import Settings
-from pytest_zero3.world.torchrun import Agent
+from pytest_zero3.world.agents import Agent
 from pytest_zero3.world.wire import Channel, Switchboard
 
 _PATIENCE = 600.0
@@ -58,13 +58,12 @@ class Followers:
 
     def start(self, ranks: int, variables: dict[str, str]) -> None:
         for node, channel in self._board.peers.items():
-            channel.send(
-                "start", arguments=[*self.endpoint, self.nodes, node, ranks], env=variables
-            )
+            arguments = list(map(str, [*self.endpoint, self.nodes, node, ranks]))
+            channel.send({"kind": "start", "arguments": arguments, "env": variables})
 
     def stop(self) -> None:
         for channel in self._board.peers.values():
-            channel.send("stop")
+            channel.send({"kind": "stop"})
 
     def lost(self) -> int | None:
         """A node that has left, if any."""

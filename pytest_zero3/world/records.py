@@ -7,7 +7,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from pytest_zero3.world.wire import Message
+from pytest_zero3.world.messages import (
+    Beat,
+    CannotFork,
+    Error,
+    Event,
+    Farewell,
+    Quit,
+    Raised,
+    Report,
+    Warned,
+)
 
 PHASES = ("setup", "call", "teardown")
 
@@ -26,9 +36,8 @@ class Weight(IntEnum):
     PASS = 6
 
 
-def weigh(report: Message) -> Weight:
-    """The weight of a serialised pytest report."""
-    error = report["zero3_rank"]["error"]
+def weigh(message: Report) -> Weight:
+    report, error = message["report"], message["error"]
     if error and error["echo"]:
         return Weight.ECHO
     if report["outcome"] == "failed":
@@ -39,7 +48,7 @@ def weigh(report: Message) -> Weight:
     return Weight.PASS
 
 
-class Output:
+class BoundedText:
     """Text of bounded size: past ``limit`` characters, the middle is left out."""
 
     def __init__(self, limit: int) -> None:
@@ -70,35 +79,37 @@ class Output:
 
 @dataclass
 class RankRecord:
+    """All that the controller has heard from one rank during a job."""
+
     rank: int
     output_limit: int
     began: bool = False
-    #: See `parameters.fingerprints`.
-    parameters: tuple[str, str] | None = None
-    #: Serialised pytest reports by phase, and those of subtests.
-    reports: dict[str, Message] = field(default_factory=dict)
-    subtests: list[Message] = field(default_factory=list)
-    warnings: list[Message] = field(default_factory=list)
+    #: See `Began`.
+    parameters: list[str] | None = None
+    #: By phase.
+    reports: dict[str, Report] = field(default_factory=dict)
+    subtests: list[Report] = field(default_factory=list)
+    warnings: list[Warned] = field(default_factory=list)
     #: What was adapted for a script, the engines that it built and the files that it wrote.
-    events: list[Message] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     #: The exception that ended a script.
-    raised: Message | None = None
+    raised: Raised | None = None
     #: The latest heartbeat, and when it reached the controller.
-    beat: Message | None = None
+    beat: Beat | None = None
     beat_time: float = 0.0
     #: The heartbeat since which nothing has moved, and how many there have been from that one on.
-    first_still_beat: Message | None = None
+    first_still_beat: Beat | None = None
     still_beats: int = 0
     #: How many collectives it has entered in each of its process groups.
     counts: dict[str, int] = field(default_factory=dict)
     #: By its own clock, since when it has been over with no thread left that could communicate.
     quiet_since: float | None = None
     #: The child's last message, sent once its test or script is over.
-    farewell: Message | None = None
+    farewell: Farewell | None = None
     #: Whether a test has been through its whole protocol.
     done: bool = False
     status: int | None = None
-    #: Whether the controller ended it, in which case ``status`` is no news.
+    #: Whether the controller ended it, in which case ``status`` says nothing about it.
     killed: bool = False
     stopped_by: str | None = None
     #: In which phase, and when, it first failed, skipped or died.
@@ -106,7 +117,9 @@ class RankRecord:
     trouble_time: float | None = None
 
     def __post_init__(self) -> None:
-        self.output: dict[tuple[str, str], Output] = defaultdict(lambda: Output(self.output_limit))
+        self.output: dict[tuple[str, str], BoundedText] = defaultdict(
+            lambda: BoundedText(self.output_limit)
+        )
 
     @property
     def over(self) -> bool:
@@ -117,14 +130,13 @@ class RankRecord:
         """The phase that it is in, or was in when it ended."""
         if "setup" not in self.reports:
             return "setup"
-        in_call = self.reports["setup"]["outcome"] == "passed" and len(self.reports) == 1
+        in_call = self.reports["setup"]["report"]["outcome"] == "passed" and len(self.reports) == 1
         return "call" if in_call else "teardown"
 
     @property
     def xfail_reason(self) -> str | None:
         """The reason of an xfail marker that accepts any failure of this rank, even a crash."""
-        reason: str | None = self.reports.get("setup", {}).get("zero3_rank", {}).get("xfail")
-        return reason
+        return self.reports["setup"]["xfail"] if "setup" in self.reports else None
 
     def text(self, stream: str) -> str:
         return "".join(str(text) for (_, name), text in self.output.items() if name == stream)
@@ -134,26 +146,34 @@ class RankRecord:
 class Fault:
     """Something wrong with the world as a whole, which no rank reported itself."""
 
+    #: ``Timeout``, ``Crash`` or an exception's name.
     type: str
     text: str
+
+    def as_error(self) -> Error:
+        return {"type": self.type, "message": self.text, "echo": False}
 
 
 @dataclass
 class JobResult:
     ranks: list[RankRecord]
     device: str = ""
-    launch: str = ""
+    #: ``warm`` or ``cold``.
+    mode: str = ""
     #: Why it ran cold, where the user had left that choice to us.
     cold_reason: str | None = None
     fault: Fault | None = None
     #: A rank called ``pytest.exit``, or its debugger was told to quit.
-    quit: Message | None = None
+    quit: Quit | None = None
     #: Why a host ran nothing, and the test modules to blame if there are any.
-    cannot_fork: Message | None = None
+    cannot_fork: CannotFork | None = None
+
+    def events(self) -> list[Event]:
+        return [event for record in self.ranks for event in record.events]
 
 
 def name_ranks(numbers: Iterable[int]) -> str:
-    """ "rank 1", or "ranks 0-2, 5"."""
+    """Give words such as ``rank 1`` or ``ranks 0-2, 5``."""
     runs: list[list[int]] = []
     for number in (ordered := sorted(numbers)):
         if runs and runs[-1][-1] == number - 1:

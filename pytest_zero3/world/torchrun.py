@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import shutil
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from pytest_zero3.world.processes import describe_exit, kill_descendants, kill_group
-from pytest_zero3.world.wire import ADDRESS_VARIABLE, SOCKETS_VARIABLE, Message, Switchboard
-
-if TYPE_CHECKING:
-    from pytest_zero3.world.nodes import Followers
+from pytest_zero3.world.agents import Agent
+from pytest_zero3.world.messages import FromController, Message, Setup
+from pytest_zero3.world.nodes import Followers
+from pytest_zero3.world.processes import describe_exit, kill_group
+from pytest_zero3.world.wire import ADDRESS_VARIABLE, Switchboard
 
 _LOOPBACK = "127.0.0.1"
 
@@ -37,31 +32,6 @@ def world_environment(device: str, nodes: int) -> dict[str, str]:
     return variables
 
 
-class Agent:
-    """The torchrun process on this node."""
-
-    def __init__(self, arguments: list[object], variables: dict[str, str], folder: Path) -> None:
-        folder = Path(tempfile.mkdtemp(prefix="torchrun-", dir=folder))
-        self.log = folder / "output.log"
-        self._sockets = tempfile.mkdtemp(prefix="zero3-mp-")
-        with self.log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", "pytest_zero3.world.agent", *map(str, arguments), folder],
-                env=os.environ | variables | {SOCKETS_VARIABLE: self._sockets},
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-
-    def stop(self) -> None:
-        if self.process.poll() is None:
-            kill_descendants(self.process.pid)
-            kill_group(self.process.pid)
-        self.process.communicate()
-        shutil.rmtree(self._sockets, ignore_errors=True)
-
-
 class Torchrun:
     """A torchrun with a host per rank.
 
@@ -70,37 +40,43 @@ class Torchrun:
     """
 
     def __init__(
-        self, size: int, device: str, setup: Message, folder: Path, followers: Followers | None
+        self,
+        size: int,
+        setup: Setup,
+        env: dict[str, str],
+        folder: Path,
+        followers: Followers | None,
     ) -> None:
         self.size = size
-        self.device = device
+        self.device, self.is_warm = setup["device"], setup["warm"]
         self.broken: str | None = None
         self._setup = setup
         self._followers = followers
-        self._waiting: dict[int, list[Message]] = {rank: [] for rank in range(size)}
+        self._waiting: dict[int, list[FromController]] = {rank: [] for rank in range(size)}
         self._children: dict[int, int] = {}
         host, port = followers.endpoint if followers else (_LOOPBACK, 0)
         nodes = followers.nodes if followers else 1
         self._ranks_here = size // nodes
         self._board = Switchboard(host)
-        variables = world_environment(device, nodes) | {ADDRESS_VARIABLE: self._board.address}
-        variables |= setup.get("env", {})
-        self._agent = Agent([host, port, nodes, 0, self._ranks_here], variables, folder)
+        variables = world_environment(self.device, nodes) | env
+        variables[ADDRESS_VARIABLE] = self._board.address
+        arguments = [host, port, nodes, 0, self._ranks_here]
+        self._agent = Agent(list(map(str, arguments)), variables, folder)
         if followers:
             followers.start(self._ranks_here, variables)
 
-    def send(self, rank: int, kind: str, **fields: object) -> None:
+    def send(self, rank: int, message: FromController) -> None:
         if rank in self._waiting:
-            self._waiting[rank].append({"kind": kind, **fields})
+            self._waiting[rank].append(message)
         else:
-            self._board.peers[rank].send(kind, **fields)
+            self._board.peers[rank].send(message)
 
     def poll(self, timeout: float) -> list[tuple[int, Message]]:
         heard = self._board.poll(timeout)
         for rank, message in heard:
             if message["kind"] == "hello":
-                for queued in [{"kind": "setup", **self._setup}, *self._waiting.pop(rank)]:
-                    self.send(rank, **queued)
+                for queued in (self._setup, *self._waiting.pop(rank)):
+                    self.send(rank, queued)
             elif message["kind"] == "spawned" and rank < self._ranks_here:
                 self._children[rank] = message["pid"]
             elif message["kind"] == "exited":

@@ -1,4 +1,4 @@
-"""Messages between controller, hosts and children: one JSON object per line."""
+"""The connections that carry `messages` between the controller, hosts and children."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ import socket
 import threading
 import time
 from collections import deque
-from typing import Any
 
-Message = dict[str, Any]
+from pytest_zero3.world.messages import Message
 
 ADDRESS_VARIABLE = "PYTEST_ZERO3_CONTROLLER"
 #: A folder with a short path for the sockets of multiprocessing, which goes with the torchrun.
@@ -44,15 +43,15 @@ class Channel:
         """Join the switchboard whose ``address`` this is, as the peer ``name``."""
         host, port, token = json.loads(address)
         channel = cls(socket.create_connection((host, port), timeout=30))
-        channel.send("hello", token=token, name=name)
+        channel.send({"kind": "hello", "token": token, "name": name})
         return channel
 
     def fileno(self) -> int:
         return self.socket.fileno()
 
-    def send(self, kind: str, **fields: Any) -> bool:
-        """False where the other end has gone, which its reader finds out for itself."""
-        line = json.dumps({"kind": kind, **fields}, default=str, skipkeys=True).encode() + b"\n"
+    def send(self, message: Message) -> bool:
+        """Send a message. Returns False if the other end has gone."""
+        line = json.dumps(message, default=str, skipkeys=True).encode() + b"\n"
         try:
             with self._sending:
                 self.socket.sendall(line)
@@ -121,7 +120,7 @@ class Switchboard:
             if not channel.inbox:
                 return None
             hello = channel.inbox[0]
-            if hmac.compare_digest(hello["token"], self._token):
+            if hello["kind"] == "hello" and hmac.compare_digest(hello["token"], self._token):
                 name = int(hello["name"])
                 self.peers[name] = channel
                 self._selector.modify(channel, selectors.EVENT_READ, name)

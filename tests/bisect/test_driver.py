@@ -7,7 +7,7 @@ from pytest_zero3.bisect import render
 from pytest_zero3.bisect.driver import Driver
 from pytest_zero3.bisect.ends import Ends, read_ends
 from pytest_zero3.bisect.repository import Commit, Repository
-from pytest_zero3.bisect.result import Result
+from pytest_zero3.bisect.result import BisectResult
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.stacks.cache import Cache
 from tests.bisect.history import History
@@ -31,7 +31,7 @@ def search(history, good, bad, releases=None, max_unknown=20):
             return history.git("show", f"{candidate.sha}:z3_lib/__init__.py")
         return releases[str(candidate)]
 
-    result = Result("z3-lib", good, bad, "installed", {}, "zero3 bisect")
+    result = BisectResult("z3-lib", good, bad, "installed", {}, "zero3 bisect")
     Driver(result, verdict, repository, max_unknown).run(ends)
     return result
 

@@ -2,7 +2,13 @@ import re
 
 import pytest
 
-from pytest_zero3.bisect.verdict import Fault, Observation, Outcome, disagreement
+from pytest_zero3.bisect.verdict import (
+    NOTHING_SAVED,
+    Observation,
+    Outcome,
+    Regression,
+    disagreement,
+)
 
 PASSED = Outcome("passed")
 MESSAGE = "rank 1: /tmp/pytest-3/a.bin: lm_head is [0], off by 0.25 at 0x7f01"
@@ -19,7 +25,7 @@ def run(save, imported="1.0", **others):
 def fault(pattern=None):
     """A second test fails at both ends, and so is no part of it."""
     broken = failed("always")
-    return Fault.between([run(PASSED, other=broken)], run(failed(), other=broken), pattern)
+    return Regression.between([run(PASSED, other=broken)], run(failed(), other=broken), pattern)
 
 
 @pytest.mark.parametrize(
@@ -38,14 +44,14 @@ def fault(pattern=None):
     ],
 )
 def test_only_the_bad_ends_own_failure_is_bad(seen, verdict):
-    assert fault().judge(seen)[0] == verdict
+    assert fault().classify(seen)[0] == verdict
 
 
 def test_a_pattern_widens_the_fault_but_never_to_an_import_error():
     wide = fault(re.compile("lm_head"))
-    assert wide.judge(run(failed("no lm_head", "KeyError")))[0] == "bad"
-    assert wide.judge(run(failed("no embed", "KeyError")))[0] == "unknown"
-    assert wide.judge(run(failed("no lm_head", "ImportError")))[0] == "unknown"
+    assert wide.classify(run(failed("no lm_head", "KeyError")))[0] == "bad"
+    assert wide.classify(run(failed("no embed", "KeyError")))[0] == "unknown"
+    assert wide.classify(run(failed("no lm_head", "ImportError")))[0] == "unknown"
     assert fault(re.compile("something else")) is None
 
 
@@ -62,5 +68,13 @@ def test_a_pattern_widens_the_fault_but_never_to_an_import_error():
     ],
 )
 def test_ends_that_show_no_fault(good, bad, cause):
-    assert Fault.between(good, bad, None) is None
+    assert Regression.between(good, bad, None) is None
     assert cause in str(disagreement("peft", ("1", "2"), good, bad))
+
+
+def test_a_script_that_saved_nothing_is_clear_of_a_crash_and_not_of_broken_weights():
+    silent = Observation({"a": Outcome("passed", type=NOTHING_SAVED)})
+    crash, broken = ({"a": Outcome("failed", "call", kind)} for kind in ("OSError", "WeightsError"))
+    assert Regression(crash).classify(silent) == ("good", "")
+    assert Regression(broken).classify(silent) == ("unknown", "the script saved nothing")
+    assert Regression.between([silent], Observation(broken), None) is None

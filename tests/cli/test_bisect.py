@@ -196,3 +196,16 @@ def test_a_script_is_judged_by_what_it_saved(zero3):
     assert done.out.endswith("first bad release: 1.2\n"), done.err
     assert "empty-tensors" in probes()["1.2"]["reason"]
     assert not Path("out").exists()
+
+
+def test_a_script_that_never_ran_zero_is_no_good_end(zero3):
+    Path("save.py").write_text(
+        "import numpy, safetensors.numpy, z3_lib\n"
+        "safetensors.numpy.save_file({'weight': numpy.ones(z3_lib.size())}, 'a.safetensors')\n"
+    )
+    done = zero3(
+        *("bisect", "z3-lib", "--good", "1.1", "--bad", "1.2", "--script", "save.py"),
+        *("--zero-stage=3", "--zero-world-size=1"),
+    )
+    assert done.status == 2
+    assert "the good end 1.1 has no verdict: DeepSpeed never ran" in done.err

@@ -11,8 +11,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from pytest_zero3.cli import check as command
 from pytest_zero3.cli import main
+from pytest_zero3.output.console import Console
 
 GOOD = {"layer.weight": torch.arange(6.0).view(2, 3)}
 
@@ -175,7 +175,7 @@ def test_slow_work_shows_progress_on_a_terminal_only(monkeypatch, terminal):
     stream = io.StringIO()
     stream.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stream)
-    for _ in command._progress(["a", "b"], "tensor"):
+    for _ in Console().track(["a", "b"], "tensor"):
         time.sleep(0.3)
     assert ("2/2" in stream.getvalue()) is terminal
 

@@ -94,7 +94,7 @@ def test_a_trainer_with_its_own_config_and_the_files_that_it_saved(tmp_path):
     """
     status, text = run(tmp_path, "--tiny", "--config=other.json", "train.py", script=script)
     assert status == 2
-    assert "model.safetensors was there before, and this tiny run would replace" in text
+    assert "big/config.json was there before, and this tiny run would replace" in text
     assert (tmp_path / "big" / "model.safetensors").read_text() == "13 GB of real weights"
     assert "hidden_size" not in (tmp_path / "big" / "config.json").read_text()
     assert "the script passes a config of its own" in text
@@ -180,7 +180,7 @@ def test_each_run_has_its_own_output_and_what_was_there_stays(tmp_path):
     )
     assert status == 1
     assert "BROKEN out-zero2-ws1-2/weights.tar (2 tensors)\n         written by train.py:4" in text
-    assert "BROKEN out-zero3-ws1/copy.pt (1 tensors)\n         written by train.py:6" in text
+    assert "BROKEN out-zero3-ws1/copy.pt (1 tensor)\n         written by train.py:6" in text
     assert "old.pt (" not in text
     assert not list((tmp_path / "out-zero2-ws1").iterdir())
 
@@ -198,7 +198,7 @@ def test_each_run_has_its_own_output_and_what_was_there_stays(tmp_path):
         ("import os; 1 / (1 - int(os.environ['RANK']))", 1, ["rank 1 raised ZeroDivisionError"]),
         ("import os, signal; os.kill(os.getppid(), signal.SIGKILL)", 2, ["could not be run"]),
         (
-            "import pytest_zero3.adapt.writes as w; w._path = None; open('x', 'w')",
+            "import pytest_zero3.script.rank.writes as w; w._path = None; open('x', 'w')",
             2,
             ["could not be run", "writes.py"],
         ),

@@ -45,7 +45,7 @@ def test_a_report_has_no_secret_from_the_arguments_config_environment_or_output(
 
 @pytest.fixture
 def scrub(monkeypatch):
-    from pytest_zero3.stacks.secrets import Scrubber
+    from pytest_zero3.output.secrets import Scrubber
 
     monkeypatch.setenv("MY_SERVICE_TOKEN", "open-sesame-1")
     return Scrubber()

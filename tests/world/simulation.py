@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from pytest_zero3.world.console import Console
-from pytest_zero3.world.heartbeat import INTERVAL
+from pytest_zero3.plugin.merge import Merger
 from pytest_zero3.world.job import Job, Rules
-from pytest_zero3.world.merge import Merger
+from pytest_zero3.world.messages import INTERVAL
+from pytest_zero3.world.rank_output import RankOutput
 
 TICK = 0.05
 DEADLINE = 300
@@ -79,8 +79,8 @@ class World:
         self._running = [(rank, self._test(rank)) for rank in self._ranks]
         self._in_flight, self._order, self._kills = [], itertools.count(), []
 
-    def send(self, rank, kind, **fields):
-        if kind == "kill":
+    def send(self, rank, message):
+        if message["kind"] == "kill":
             self._kills.append((self.now + self._ranks[rank].script.delays[0], self._ranks[rank]))
 
     def poll(self, timeout):
@@ -107,6 +107,8 @@ class World:
         rank.last_arrival = max(rank.last_arrival, self.now + delay)
         counts = {str(g): rank.counts[g] for g in self._groups if rank.number in g}
         message = {"kind": kind, "time": self.now, "counts": counts, **fields}
+        if kind == "done":
+            message["farewell"] = dict(message)
         heapq.heappush(
             self._in_flight, (rank.last_arrival, next(self._order), rank.number, message)
         )
@@ -122,12 +124,11 @@ class World:
         )
         report = pytest.TestReport(self._item.nodeid, self._item.location, {}, outcome, text, when)
         error = kind and {"type": kind, "message": str(text), "echo": ending == "echo"}
-        report.zero3_rank = {"error": error, "xfail": None}
         if ending == "xfail":
             report.wasxfail = ""
         config = self._item.config
         data = config.hook.pytest_report_to_serializable(config=config, report=report)
-        self._tell(rank, "report", report=data)
+        self._tell(rank, "report", report=data, error=error, xfail=None)
 
     def _sleep(self, seconds):
         end = self.now + seconds
@@ -152,7 +153,7 @@ class World:
 
     def _test(self, rank):
         script, ending = rank.script, rank.script.ending
-        self._tell(rank, "began")
+        self._tell(rank, "began", parameters=None)
         self._report(rank, "setup", "pass")
         for step in script.steps:
             # One line for all steps of a kind, as in a loop.
@@ -192,7 +193,7 @@ def run(item, scripts):
     world = World(item, scripts)
     has_known_bug = any(script.ending == "known" for script in scripts)
     rules = Rules(DEADLINE, expects_failures=has_known_bug)
-    result = Job(world, rules, Console(()), lambda: world.now).run({})
+    result = Job(world, rules, RankOutput(), lambda: world.now).run({"kind": "test"})
     reports = Merger(item, result, lambda error: error["type"] == "KnownError").reports()
     verdicts = set()
     for report in reports:

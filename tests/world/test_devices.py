@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_zero3 import Zero3Error, assert_same_weights
-from pytest_zero3.frameworks import shims
+from pytest_zero3.patching.apply import shims_in_force
 from pytest_zero3.world.devices import Gpu, choose_device, find_gpus, lease, name_gpus
-from pytest_zero3.world.forking import cuda_problem
+from pytest_zero3.world.worker.forking import cuda_problem
 
 THREE = name_gpus(["a", "b", "c"], None)
 
@@ -105,4 +105,4 @@ def test_each_rank_has_a_gpu_of_its_own(zero_world):
     engine.save_16bit_model(str(zero_world.tmp_path))
     zero_world.barrier()
     assert_same_weights(zero_world.tmp_path, engine)
-    assert shims.in_force().keys() <= shims.ANY_DEVICE
+    assert shims_in_force().keys() <= {"no-empty-parameter-group"}

@@ -1,6 +1,6 @@
 import threading
 
-from pytest_zero3.world.waits import read_stacks, scratch_file
+from pytest_zero3.world.worker.waits import read_stacks, scratch_file
 
 
 def test_another_threads_stack_is_read_outermost_first():

@@ -120,7 +120,7 @@ def test_reordered(zero_world, option):
 """
 
 WEIGHTS = """
-import pytest, torch
+import pickle, pytest, torch
 from pytest_zero3 import *
 
 class Net(torch.nn.Module):
@@ -168,6 +168,7 @@ def test_saves_like_a_state_dict(zero_world, tmp_path):
     assert a["0.weight"].data_ptr() == a["1.weight"].data_ptr()
     for loaded in (a, b["model"]):
         assert_same_weights(loaded, state)
+    assert isinstance(pickle.loads(pickle.dumps(state)), Snapshot)
 
 @pytest.mark.parametrize("call", [
     lambda model: assert_full_shapes(model.state_dict()),

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from pytest_zero3.world.records import Output, name_ranks
+from pytest_zero3.world.records import BoundedText, name_ranks
 from pytest_zero3.world.wire import Channel, Switchboard
 
 
@@ -20,7 +20,7 @@ def listen(board):
 
 def test_a_peer_is_heard_until_it_is_lost(board):
     channel = Channel.connect(board.address, 3)
-    channel.send("report", text="\N{SNOWMAN}\n" * 100)
+    channel.send({"kind": "report", "text": "\N{SNOWMAN}\n" * 100})
     channel.close()
     assert listen(board) == [(3, "hello"), (3, "report"), (3, "lost")]
 
@@ -28,7 +28,7 @@ def test_a_peer_is_heard_until_it_is_lost(board):
 def test_a_rank_of_another_world_is_not_heard(board):
     host, port, _ = json.loads(board.address)
     channel = Channel.connect(json.dumps([host, port, "another token"]), 0)
-    channel.send("done")
+    channel.send({"kind": "done"})
     assert listen(board) == []
     assert channel.receive() is None
     channel.close()
@@ -43,7 +43,7 @@ def test_noise_is_dropped(board, noise):
 
 
 def test_long_output_keeps_its_ends():
-    output = Output(10)
+    output = BoundedText(10)
     for digit in "0123456789" * 3:
         output.write(digit)
     assert str(output) == "01234\n... 20 characters left out ...\n56789"

@@ -8,8 +8,8 @@ from typing import Any
 from pytest_zero3.weights.base import Weights
 from pytest_zero3.weights.checks.model_config import mismatch, number
 from pytest_zero3.weights.findings import Finding, Tally, finding
+from pytest_zero3.weights.peft_names import DORA_VECTOR, KEY_MARKERS, LORA_HALF, PROMPT, other_half
 
-LORA_HALF = re.compile(r"(?P<layer>.+)\.lora_(?P<embedding>embedding_)?(?P<half>[AB])(\.weight)?")
 _NEEDED = "keys that adapter_config.json needs are missing"
 
 
@@ -37,15 +37,10 @@ def check_adapter_config(weights: Weights) -> list[Finding]:
         _prompt(weights, config, tally)
     _modules_to_save(weights, config, tally)
     findings = tally.findings()
-    marker = {"LORA": "lora_", "IA3": "ia3_"}.get(kind)
+    marker = KEY_MARKERS.get(kind)
     if marker and not any(marker in key for key in weights):
         findings.append(finding("missing-keys", f"the adapter holds no {marker}* tensor"))
     return findings
-
-
-def other_half(match: re.Match[str]) -> str:
-    key, place = match[0], match.start("half")
-    return key[:place] + {"A": "B", "B": "A"}[match["half"]] + key[place + 1 :]
 
 
 def _lora(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
@@ -55,7 +50,7 @@ def _lora(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
             continue
         if other_half(match) not in weights:
             tally.add("missing-keys", other_half(match), _NEEDED)
-        magnitude = f"{match['layer']}.lora_magnitude_vector"
+        magnitude = f"{match['layer']}.{DORA_VECTOR}"
         has_magnitude = magnitude in weights or f"{magnitude}.weight" in weights
         if config.get("use_dora") and match["half"] == "A" and not has_magnitude:
             tally.add("missing-keys", magnitude, _NEEDED)
@@ -91,9 +86,9 @@ def _ranks(config: dict[str, Any], layer: str) -> list[int]:
 
 
 def _prompt(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
-    spec = weights.specs.get("prompt_embeddings")
+    spec = weights.specs.get(PROMPT)
     if spec is None:
-        tally.add("missing-keys", "prompt_embeddings", _NEEDED)
+        tally.add("missing-keys", PROMPT, _NEEDED)
         return
     tokens, width = number(config, "num_virtual_tokens"), number(config, "token_dim")
     if config["peft_type"] == "PREFIX_TUNING":
@@ -103,7 +98,7 @@ def _prompt(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
     if all(expected) and spec.shape != expected:
         code = mismatch(spec, expected) or "config-mismatch"
         said = f"{list(expected)} by adapter_config.json"
-        tally.add(code, "prompt_embeddings", expected=said, found=spec.dims)
+        tally.add(code, PROMPT, expected=said, found=spec.dims)
 
 
 def _modules_to_save(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
@@ -112,8 +107,9 @@ def _modules_to_save(weights: Weights, config: dict[str, Any], tally: Tally) -> 
     if not isinstance(names, list) or config.get("ensure_weight_tying"):
         return
     is_llama_like = any(re.search(r"\.model\.layers\.\d+\.self_attn\.", key) for key in weights)
-    sure = ["embed_tokens"] * is_llama_like
-    sure += ["lm_head"] * (is_llama_like and config.get("task_type") == "CAUSAL_LM")
+    sure = ["embed_tokens"] if is_llama_like else []
+    if is_llama_like and config.get("task_type") == "CAUSAL_LM":
+        sure.append("lm_head")
     for name in sure:
         if name in names and not any(f".{name}." in key for key in weights):
             tally.add("missing-keys", f"{name}.weight", _NEEDED)

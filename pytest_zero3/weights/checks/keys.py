@@ -8,13 +8,8 @@ from collections.abc import Iterable
 from pytest_zero3.weights.base import FLOATS, Weights
 from pytest_zero3.weights.checks.model_config import mismatch
 from pytest_zero3.weights.findings import Finding, Tally, finding
-from pytest_zero3.weights.names import (
-    INPUT_EMBEDDING,
-    OUTPUT_EMBEDDING,
-    WRAPPERS,
-    without_adapter_name,
-    without_wrappers,
-)
+from pytest_zero3.weights.names import INPUT_EMBEDDING, OUTPUT_EMBEDDING, WRAPPERS, without_wrappers
+from pytest_zero3.weights.peft_names import saved_name
 
 Pairs = list[tuple[str, str]]
 """Saved keys, each with the reference key that it must equal."""
@@ -31,8 +26,8 @@ def pair_keys(saved: Weights, reference: Weights) -> tuple[Pairs, list[Finding]]
             name = without_wrappers(key)
             if saved.format != "deepspeed":
                 tally.add("wrapper-name-in-keys", key, found=min(wrappers))
-        if name not in reference and without_adapter_name(name) in reference:
-            name = without_adapter_name(name)
+        if name not in reference and saved_name(name) in reference:
+            name = saved_name(name)
             if saved.format != "deepspeed":
                 tally.add("adapter-name-in-keys", key, expected=name)
         names[key] = name if name in reference else bare.get(name, name)
@@ -52,10 +47,10 @@ def pair_keys(saved: Weights, reference: Weights) -> tuple[Pairs, list[Finding]]
     for name in reference:
         if name in holders or name in reference.optional:
             continue
-        twin = _twin(name, reference, holders)
-        if twin and _restores_ties(saved):
-            pairs.append((holders[twin], name))
-        elif twin in reference.ties.get(name, ()):
+        partner = _tied_partner(name, reference, holders)
+        if partner and _restores_ties(saved):
+            pairs.append((holders[partner], name))
+        elif partner in reference.ties.get(name, ()):
             tally.add(
                 "missing-keys",
                 name,
@@ -70,9 +65,9 @@ def pair_keys(saved: Weights, reference: Weights) -> tuple[Pairs, list[Finding]]
     for key, name in names.items():
         if name in reference:
             continue
-        twin = _twin(key, saved, paired)
-        if twin and _restores_ties(reference):
-            pairs.append((key, names[twin]))
+        partner = _tied_partner(key, saved, paired)
+        if partner and _restores_ties(reference):
+            pairs.append((key, names[partner]))
         else:
             tally.add("unexpected-keys", key)
     return pairs, findings + tally.findings()
@@ -101,9 +96,9 @@ def _restores_ties(weights: Weights) -> bool:
     return bool(weights.config.get("tie_word_embeddings", inner is not False) or inner)
 
 
-def _twin(name: str, weights: Weights, present: dict[str, str]) -> str | None:
+def _tied_partner(name: str, weights: Weights, present: dict[str, str]) -> str | None:
     """A present key that is, or for all that is known may be, the same tensor as this one."""
-    if known := [twin for twin in weights.ties.get(name, ()) if twin in present]:
+    if known := [partner for partner in weights.ties.get(name, ()) if partner in present]:
         return known[0]
     # A snapshot knows its ties. Copies of tensors have lost them, so there names must tell.
     if weights.format == "snapshot":
@@ -111,10 +106,10 @@ def _twin(name: str, weights: Weights, present: dict[str, str]) -> str | None:
     if not (OUTPUT_EMBEDDING.search(name) or INPUT_EMBEDDING.search(name)):
         return None
     alike = (
-        twin
+        partner
         for pattern in (INPUT_EMBEDDING, OUTPUT_EMBEDDING)
-        for twin in present
-        if pattern.search(twin) and weights.specs[twin].shape == weights.specs[name].shape
+        for partner in present
+        if pattern.search(partner) and weights.specs[partner].shape == weights.specs[name].shape
     )
     return next(alike, None)
 

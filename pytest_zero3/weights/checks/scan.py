@@ -1,4 +1,4 @@
-"""What values give away by themselves."""
+"""Faults that show in the values without a reference: NaN, infinity and an idle adapter."""
 
 from __future__ import annotations
 
@@ -7,16 +7,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from pytest_zero3.weights.base import Weights
-from pytest_zero3.weights.checks.adapter_config import LORA_HALF
 from pytest_zero3.weights.checks.structure import quantized_keys
 from pytest_zero3.weights.findings import Finding, Tally, finding
-from pytest_zero3.weights.names import without_adapter_name
+from pytest_zero3.weights.peft_names import LORA_HALF, is_ia3, saved_name
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Progress = Callable[[list[str]], Iterable[str]]
-"""Wraps the keys of a pass over the values, as tqdm does."""
+"""Takes the keys of a pass over the values and yields them, so that it can show progress."""
 
 CHUNK = 1 << 20
 # Attention masks and the bounds of quantization observers are infinite on purpose.
@@ -53,15 +52,16 @@ def check_values(weights: Weights, progress: Progress) -> list[Finding]:
         if nans or infinities:
             found = f"{nans:,} NaN and {infinities:,} infinite among {tensor.numel():,} values"
             tally.add("non-finite", key, found=found)
-        name = without_adapter_name(key)
+        name = saved_name(key)
         if match := LORA_HALF.fullmatch(name):
             layer, idle = match["layer"], not tensor.any()
-        elif name.endswith(".ia3_l"):
+        elif is_ia3(name):
             layer, idle = name, bool((tensor == 1).all())
         else:
             continue
         layers[layer] = layers.get(layer, False) or idle
-        inert += [key] * idle
+        if idle:
+            inert.append(key)
     findings = tally.findings()
     if layers and all(layers.values()):
         message = "the adapter's layers change nothing: they are as initialised"

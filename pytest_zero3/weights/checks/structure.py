@@ -1,4 +1,4 @@
-"""What names and shapes give away by themselves."""
+"""Faults that show in names and shapes without a reference."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import re
 
 from pytest_zero3.weights.base import FLOATS, Spec, Weights
 from pytest_zero3.weights.findings import Finding, Tally, finding
-from pytest_zero3.weights.names import WRAPPERS, without_adapter_name
+from pytest_zero3.weights.names import WRAPPERS
+from pytest_zero3.weights.peft_names import MATRIX, saved_name
 
 _MATRIX = re.compile(
-    r"(^|\.)((lora_[AB](\.[^.]+)?|([qkvo]|qkv|gate|up|down|gate_up|c)_proj|c_attn|c_fc"
-    r"|query_key_value|embed_tokens|word_embeddings|wte|wpe|lm_head)\.weight"
-    r"|lora_embedding_[AB]|prompt_embeddings)$"
+    r"(^|\.)((([qkvo]|qkv|gate|up|down|gate_up|c)_proj|c_attn|c_fc|query_key_value"
+    rf"|embed_tokens|word_embeddings|wte|wpe|lm_head)\.weight|{MATRIX})$"
 )
 _FLAT_BUFFER = re.compile(r"(^|\.)_?flat_param(_\d+)?$")
 # Empty by design: quantization observers before they have seen data, and the like.
@@ -52,7 +52,7 @@ def _should_be_matrix(key: str, specs: dict[str, Spec]) -> bool:
 
 
 def check_names(weights: Weights) -> list[Finding]:
-    """Names that no loader of this file would know. A reference can tell better than this."""
+    """Find names that no loader of this file would know. It is used only without a reference."""
     if weights.format == "deepspeed":  # It is only ever loaded back into the same wrappers.
         return []
     tally = Tally()
@@ -62,9 +62,9 @@ def check_names(weights: Weights) -> list[Finding]:
     findings = tally.findings()
     if all(key.startswith("module.") for key in weights):
         findings.append(finding("key-prefix", "every key starts with 'module.'", keys=weights))
-    named = [key for key in weights if without_adapter_name(key) != key]
+    named = [key for key in weights if saved_name(key) != key]
     if named and weights.is_adapter:
-        expected = without_adapter_name(named[0])
+        expected = saved_name(named[0])
         findings.append(finding("adapter-name-in-keys", keys=named, expected=expected))
     elif named and weights.config is not None:
         findings.append(

@@ -14,12 +14,13 @@ from pytest_zero3.weights.base import FLOATS, Spec, Weights
 from pytest_zero3.weights.checks.keys import Pairs
 from pytest_zero3.weights.checks.scan import CHUNK, Progress, chunks, dense
 from pytest_zero3.weights.findings import Finding, Tally
+from pytest_zero3.weights.peft_names import STARTS_CONSTANT
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _WORLD_SIZES = (*range(2, 9), 12, *range(16, 257, 8), 512, 1024)
-_STARTS_CONSTANT = re.compile(r"bias$|norm|(^|\.)ln_|lora_B|lora_embedding_A|ia3_l", re.IGNORECASE)
+_STARTS_CONSTANT = re.compile(rf"bias$|norm|(^|\.)ln_|{STARTS_CONSTANT}", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.output.text import plural, printable
 from pytest_zero3.weights.base import Damaged
 from pytest_zero3.weights.findings import finding
-from pytest_zero3.weights.names import plural, printable
 
 HEADER_LIMIT = 100_000_000
 """The most bytes of JSON read from one file. safetensors sets the same limit on its header."""
@@ -30,7 +30,7 @@ def damaged(path: Path, found: str, expected: str | None = None) -> Damaged:
     return Damaged(finding("damaged-file", path=path, found=found, expected=expected))
 
 
-def first_line(error: BaseException) -> str:
+def describe_exception(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:160]
 
 
@@ -63,14 +63,14 @@ def read_text(path: Path, errors: str = "strict") -> str:
     try:
         return path.read_text(encoding="utf-8", errors=errors)
     except UnicodeDecodeError as error:
-        raise damaged(path, first_line(error), "text in UTF-8") from None
+        raise damaged(path, describe_exception(error), "text in UTF-8") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
-        raise damaged(path, first_line(error), "JSON") from None
+        raise damaged(path, describe_exception(error), "JSON") from None
     if not isinstance(content, dict):
         raise damaged(path, f"a {type(content).__name__}", "a JSON object")
     return content

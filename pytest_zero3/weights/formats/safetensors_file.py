@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_zero3.weights.base import Spec, Weights
-from pytest_zero3.weights.formats.files import HEADER_LIMIT, damaged, first_line, peek, refuse
+from pytest_zero3.weights.formats.files import (
+    HEADER_LIMIT,
+    damaged,
+    describe_exception,
+    peek,
+    refuse,
+)
 from pytest_zero3.weights.formats.mapped import copy_out
 
 if TYPE_CHECKING:
@@ -48,7 +54,7 @@ def read_safetensors(path: Path) -> Weights:
                 dtype = view.get_dtype()
                 specs[name] = Spec(tuple(view.get_shape()), _DTYPES.get(dtype, dtype))
     except SafetensorError as error:
-        raise damaged(path, f"{size:,} bytes ({first_line(error)})") from None
+        raise damaged(path, f"{size:,} bytes ({describe_exception(error)})") from None
 
     opened = cache(lambda: _open(path))
 
@@ -56,7 +62,7 @@ def read_safetensors(path: Path) -> Weights:
         try:
             return opened()(name)
         except (SafetensorError, RuntimeError, OSError) as error:
-            raise refuse(path, f"cannot read {name!r}: {first_line(error)}") from None
+            raise refuse(path, f"cannot read {name!r}: {describe_exception(error)}") from None
 
     return Weights("safetensors", specs, load, path)
 

@@ -13,14 +13,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_zero3.weights.formats.files import damaged, first_line, peek, refuse
+from pytest_zero3.weights.formats.files import damaged, describe_exception, peek, refuse
 from pytest_zero3.weights.formats.mapped import copy_out
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 # What trainers pickle beside the weights. None of it is imported or called: each name is bound
-# to a stand-in that keeps nothing.
+# to an inert class that keeps nothing.
 _ALLOWED = re.compile(
     r"(deepspeed|lightning|lightning_fabric|pytorch_lightning|transformers|accelerate|peft|trl"
     r"|omegaconf|numpy|pathlib|datetime|typing|torch\.optim)\.[\w.]+"
@@ -38,22 +38,22 @@ _USUAL = (
 _MOST_NAMES = 200
 
 
-class _StandIn:
+class _Inert:
     def __init__(self, *_: object) -> None:
         pass
 
-    def __new__(cls, *_: object) -> _StandIn:
+    def __new__(cls, *_: object) -> _Inert:
         return super().__new__(cls)
 
     def __setstate__(self, _: object) -> None:
         pass
 
 
-def _stand_in(name: str) -> Callable[..., object]:
+def _inert(name: str) -> Callable[..., object]:
     # torch fills only true dicts with items.
     if name.endswith((".AttributeDict", ".DotDict")):
         return OrderedDict
-    return (lambda *_: {}) if name == "collections.defaultdict" else _StandIn
+    return (lambda *_: {}) if name == "collections.defaultdict" else _Inert
 
 
 def is_torch_file(head: bytes) -> bool:
@@ -71,7 +71,7 @@ def unpickle(path: Path) -> tuple[Any, Callable[[Tensor], Tensor]]:
 
     names = list(_USUAL)
     while True:
-        bound: list[Any] = [(_stand_in(name), name) for name in names]
+        bound: list[Any] = [(_inert(name), name) for name in names]
         try:
             with warnings.catch_warnings(), torch.serialization.safe_globals(bound):
                 warnings.simplefilter("ignore")
@@ -83,7 +83,7 @@ def unpickle(path: Path) -> tuple[Any, Callable[[Tensor], Tensor]]:
                 raise refuse(
                     path, "too large to load here; use a machine with more memory"
                 ) from None
-            raise damaged(path, f"{size:,} bytes ({first_line(error)})") from None
+            raise damaged(path, f"{size:,} bytes ({describe_exception(error)})") from None
         else:
             return content, copy_out if mappable else torch.clone
 
@@ -137,6 +137,6 @@ def _next_name(path: Path, size: int, error: pickle.UnpicklingError, bound: list
         raise damaged(path, f"{size:,} bytes ({reason})")
     raise refuse(
         path,
-        f"a weights-only load cannot read it ({reason or first_line(error)}); "
+        f"a weights-only load cannot read it ({reason or describe_exception(error)}); "
         "save a plain state dict with torch.save's defaults, or safetensors",
     )

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_zero3.weights.base import Damaged, Spec, Weights, tie_groups
 from pytest_zero3.weights.findings import Finding, finding
-from pytest_zero3.weights.formats.files import damaged, first_line, refuse
+from pytest_zero3.weights.formats.files import damaged, describe_exception, refuse
 from pytest_zero3.weights.formats.unpickle import unpickle
 from pytest_zero3.weights.names import without_wrappers
 
@@ -34,16 +34,16 @@ _MOST_RANKS = 1_000_000
 
 
 @dataclass
-class _File:
+class _RankFile:
     path: Path
     content: Mapping[str, Any]
     copy: Callable[[Tensor], Tensor]
 
 
-class _Run:
+class _Concatenation:
     """Flat tensors from the ranks' files, read as if laid end to end."""
 
-    def __init__(self, pieces: list[tuple[_File, Tensor]]) -> None:
+    def __init__(self, pieces: list[tuple[_RankFile, Tensor]]) -> None:
         self._pieces = [(file, flat.detach().reshape(-1)) for file, flat in pieces]
         self._starts = [0, *accumulate(flat.numel() for _, flat in pieces)]
         self.numel = self._starts[-1]
@@ -60,7 +60,7 @@ class _Run:
         return parts
 
 
-def _join(runs: list[_Run], start: int, count: int, shape: tuple[int, ...]) -> Tensor:
+def _join(runs: list[_Concatenation], start: int, count: int, shape: tuple[int, ...]) -> Tensor:
     import torch
 
     flat = torch.cat([part for run in runs for part in run.read(start, count)])
@@ -75,11 +75,11 @@ def read_zero_ranks(folder: Path) -> Weights:
     try:
         return _assemble(folder, models, optimizers)
     except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
-        found = f"another layout ({type(error).__name__}: {first_line(error)})"
+        found = f"another layout ({type(error).__name__}: {describe_exception(error)})"
         raise damaged(folder, found, "DeepSpeed's rank files") from None
 
 
-def _rank_files(folder: Path) -> tuple[list[_File], list[_File]]:
+def _rank_files(folder: Path) -> tuple[list[_RankFile], list[_RankFile]]:
     """Every rank's model file and optimizer file, loaded, in rank order."""
     names = sorted(os.listdir(folder))
     matches = [match for name in names if (match := RANK_FILE.fullmatch(name))]
@@ -90,7 +90,7 @@ def _rank_files(folder: Path) -> tuple[list[_File], list[_File]]:
             folder,
             "tensor-, pipeline- and expert-parallel checkpoints are not read; check an export",
         )
-    files: dict[str, _File] = {}
+    files: dict[str, _RankFile] = {}
     broken: list[Finding] = []
     for match in matches:
         path = folder / match[0]
@@ -98,7 +98,7 @@ def _rank_files(folder: Path) -> tuple[list[_File], list[_File]]:
             content, copy = unpickle(path)
             if not isinstance(content, Mapping):
                 raise damaged(path, f"a {type(content).__name__}", "a dict")
-            files[match[0]] = _File(path, content, copy)
+            files[match[0]] = _RankFile(path, content, copy)
         except Damaged as damage:
             broken += damage.findings
     if broken:
@@ -129,12 +129,12 @@ def _rank_files(folder: Path) -> tuple[list[_File], list[_File]]:
     return [files[name] for name in models], [files[name] for name in optimizers]
 
 
-def _optimizer_state(file: _File) -> Mapping[str, Any]:
+def _optimizer_state(file: _RankFile) -> Mapping[str, Any]:
     state = file.content.get("optimizer_state_dict")
     return state if isinstance(state, Mapping) else {}
 
 
-def _stated_world_size(file: _File) -> int:
+def _stated_world_size(file: _RankFile) -> int:
     count = _optimizer_state(file).get("partition_count", file.content.get("dp_world_size"))
     counts = count if isinstance(count, list) else [count]
     return max((n for n in counts if isinstance(n, int) and 0 < n < _MOST_RANKS), default=0)
@@ -152,7 +152,7 @@ def _mixed(folder: Path, what: str) -> Damaged:
     )
 
 
-def _assemble(folder: Path, models: list[_File], optimizers: list[_File]) -> Weights:
+def _assemble(folder: Path, models: list[_RankFile], optimizers: list[_RankFile]) -> Weights:
     import torch
 
     first = models[0]
@@ -193,20 +193,22 @@ def _assemble(folder: Path, models: list[_File], optimizers: list[_File]) -> Wei
     )
 
 
-def _frozen(models: list[_File]) -> Parts:
+def _frozen(models: list[_RankFile]) -> Parts:
     parts: Parts = {}
     for name, size in (models[0].content.get("frozen_param_shapes") or {}).items():
-        run = _Run([(file, file.content["frozen_param_fragments"][name]) for file in models])
+        run = _Concatenation(
+            [(file, file.content["frozen_param_fragments"][name]) for file in models]
+        )
         spec = Spec(tuple(size), run.dtype)
         _require(models[0].path.parent, spec.numel, run.numel, slack=len(models))
         parts[name] = spec, partial(_join, [run], 0, spec.numel, spec.shape)
     return parts
 
 
-def _stage3(groups: list[Mapping[str, Any]], optimizers: list[_File]) -> Parts:
+def _stage3(groups: list[Mapping[str, Any]], optimizers: list[_RankFile]) -> Parts:
     """Each rank holds an equal, padded slice of every parameter, one after another."""
     runs = [
-        _Run([(file, flat) for flat in _optimizer_state(file)["fp32_flat_groups"]])
+        _Concatenation([(file, flat) for flat in _optimizer_state(file)["fp32_flat_groups"]])
         for file in optimizers
     ]
     parts: Parts = {}
@@ -221,14 +223,14 @@ def _stage3(groups: list[Mapping[str, Any]], optimizers: list[_File]) -> Parts:
     return parts
 
 
-def _stage2(groups: list[Mapping[str, Any]], optimizers: list[_File]) -> Parts:
+def _stage2(groups: list[Mapping[str, Any]], optimizers: list[_RankFile]) -> Parts:
     """Each group's parameters are laid end to end, and each rank holds a stretch of that."""
     states = [_optimizer_state(file) for file in optimizers]
     paddings = states[0].get("param_alignment_paddings")
     parts: Parts = {}
     for number, group in enumerate(groups):
         flats = [state["single_partition_of_fp32_groups"][number] for state in states]
-        run = _Run(list(zip(optimizers, flats, strict=True)))
+        run = _Concatenation(list(zip(optimizers, flats, strict=True)))
         start = end = 0
         for place, (name, size) in enumerate(group.items()):
             spec = Spec(tuple(size), run.dtype)

@@ -1,0 +1,1 @@
+"""DeepSpeed and accelerate configs: building them, and reading them as people have them."""

@@ -1,0 +1,110 @@
+"""An accelerate config's settings, also where pasting has lost its indentation."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_zero3.configs.pasted import unique
+
+LIMIT = 10_000
+
+_BOOLEAN = "true|false"
+#: The keys that belong under ``deepspeed_config``, and the values that each may have.
+_NESTED = {
+    "zero_stage": "[0-3]",
+    "zero3_init_flag": _BOOLEAN,
+    "zero3_save_16bit_model": _BOOLEAN,
+    "offload_optimizer_device": "none|cpu|nvme",
+    "offload_param_device": "none|cpu|nvme",
+    "gradient_accumulation_steps": r"auto|[1-9]\d*",
+    "gradient_clipping": r"auto|none|\d+(\.\d+)?(e-?\d+)?",
+}
+_TOP = {
+    "distributed_type": "deepspeed",
+    "mixed_precision": "no|bf16|fp16",
+    "num_processes": r"[1-9]\d{0,5}",
+}
+_PATHS = ("deepspeed_config_file", "deepspeed_moe_layer_cls_names")
+#: Keys that say nothing to a world of ours, wherever they belong.
+_IDLE = re.compile(
+    r"(deepspeed|dynamo|fsdp|megatron_lm|tpu|main|rdzv|ipex|mpirun|fp8|parallelism)_\w+"
+    r"|offload_\w+_nvme_path|compute_environment|debug|downcast_bf16|machine_rank|num_machines"
+    r"|same_network|use_cpu|enable_cpu_affinity|gpu_ids|commands|command_file"
+)
+_SPELLINGS = {"yes": "true", "on": "true", "off": "false", "null": "none", "~": "none"}
+
+
+def read(text: str) -> dict[str, str]:
+    """Return the settings that matter, without their nesting. Raises ``ValueError``."""
+    # `accelerate env` prints the config as a list, after the versions.
+    before, listed, rest = text.partition("default config:\n")
+    if listed:
+        text = "\n" * (before.count("\n") + 1) + re.sub(r"(?m)^[ \t]*- ", "", rest)
+    if len(text.strip()) > LIMIT:
+        raise ValueError(f"it is over the limit of {LIMIT:,} characters for YAML")
+    try:
+        content = _parse(text)
+    except ValueError:
+        content = None
+    if not isinstance(content, dict) or not isinstance(content.get("deepspeed_config"), dict):
+        content = _parse(re.sub(r"(?m)^[ \t]+", "", text))
+        if not isinstance(content, dict):
+            raise ValueError("it has no lines of the form 'key: value'")
+        if "zero_optimization" in content:
+            raise ValueError(
+                "it is a DeepSpeed config written as YAML, which DeepSpeed cannot read"
+            )
+        known = {*_NESTED, *_TOP, *_PATHS}
+        for key in content if "deepspeed_config" in content else ():
+            if key not in known and not _IDLE.fullmatch(key):
+                raise ValueError(
+                    f"its indentation is lost, and {key!r} may or may not belong to "
+                    "deepspeed_config; indent the lines that do"
+                )
+    return settings_of(content)
+
+
+def settings_of(content: dict[str, Any]) -> dict[str, str]:
+    section = content.get("deepspeed_config")
+    pairs = [*content.items(), *(section.items() if isinstance(section, dict) else ())]
+    settings = unique(list(_normalised(pairs)))
+    kind = settings.get("distributed_type", "deepspeed" if "deepspeed_config" in content else None)
+    if kind != "deepspeed":
+        raise ValueError(f"its distributed_type is {str(kind or 'missing').upper()}, not DEEPSPEED")
+    for key, value in settings.items():
+        if (allowed := (_NESTED | _TOP).get(key)) and not re.fullmatch(allowed, value):
+            raise ValueError(f"{key} cannot be {value!r}")
+    return {"distributed_type": kind, **settings}
+
+
+def _normalised(pairs: list[tuple[str, Any]]) -> Iterator[tuple[str, str]]:
+    for key, value in pairs:
+        word = _SPELLINGS.get(word := str(value).strip().lower(), word)
+        if key in _PATHS and word not in ("", "none"):
+            yield key, str(value)
+        elif key == "mixed_precision" and word in ("false", "none"):
+            yield key, "no"
+        elif (key in _NESTED or key in _TOP) and word:
+            yield key, "false" if word == "no" and _NESTED.get(key) == _BOOLEAN else word
+
+
+def _parse(text: str) -> Any:
+    """Parse YAML, keeping each value as text. Otherwise ``mixed_precision: no`` would be false."""
+    import yaml
+
+    class Loader(yaml.BaseLoader):
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            return unique([(str(k.value), self.construct_object(v)) for k, v in node.value])
+
+    text = re.sub("[\u201c\u201d]", '"', re.sub("[\u2018\u2019]", "'", text)).expandtabs(2)
+    try:
+        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
+            raise ValueError("it uses YAML aliases; write their values out")
+        return yaml.load(text, Loader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        raise ValueError(f"{f'line {mark.line + 1}: ' if mark else ''}{error.problem}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(str(error).partition("\n")[0]) from None

@@ -1,0 +1,55 @@
+"""Reading a DeepSpeed config with hjson, as DeepSpeed does, once what pasting adds is undone."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import hjson
+
+from pytest_zero3.configs import pasted
+from pytest_zero3.errors import Zero3Error
+
+#: As in ``ds_config = {`` or ``my config: {``.
+_LABEL = re.compile(r"\A(\s*)\w[\w ]*[=:](?=\s*\{)")
+#: Python's constants where they are a whole value. Strings are matched so as to pass over them.
+_PYTHON_WORD = re.compile(
+    r""""(?:[^"\\\n]|\\.)*"|'[^'\n]*'|(?<=[\s:\[,])(True|False|None)(?=\s*(?:[,}\]#/]|$))""",
+    re.MULTILINE,
+)
+_JSON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+def parse(text: str) -> dict[str, Any]:
+    """Parse a config, which may also be a labelled Python dictionary. Raises ``ValueError``."""
+    text = re.sub(r'("(?:[^"\\\n]|\\.)*")|[\u201c\u201d]', lambda match: match[1] or '"', text)
+    text = _PYTHON_WORD.sub(lambda match: _JSON_WORDS.get(match[1], match[0]), text)
+    text = _LABEL.sub(r"\1", text).rstrip().removesuffix(",")
+    try:
+        config = hjson.loads(text, object_pairs_hook=pasted.unique)
+    except hjson.HjsonDecodeError as error:
+        raise ValueError(f"line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except IndexError:  # hjson's, where the text ends inside a comment or a string
+        raise ValueError("it is cut short") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not isinstance(config, dict):
+        raise ValueError("it is not an object in braces")
+    return config
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        return parse(pasted.unfenced(pasted.read(path)))
+    except ValueError as error:
+        raise Zero3Error(f"{path}: {error}; give a DeepSpeed config as JSON") from None
+
+
+def deepspeed_reads_the_same(path: str | os.PathLike[str], config: dict[str, Any]) -> bool:
+    """Whether DeepSpeed, given this file as it is, would get the config that `read` gave."""
+    try:
+        return bool(hjson.loads(Path(path).read_text(encoding="utf-8")) == config)
+    except (ValueError, IndexError):
+        return False

@@ -1,0 +1,431 @@
+"""Every patch that pytest-zero3 makes to a library. None changes which weights are saved."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from packaging.requirements import Requirement
+
+from pytest_zero3 import libraries
+
+
+class Scope(Enum):
+    """Where a patch is applied."""
+
+    CPU_SHIM = "every world on a CPU"
+    SHIM = "every world"
+    WATCH = "every world, to watch it"
+    TEST = "tests"
+    SCRIPT = "scripts"
+    CPU_SCRIPT = "scripts on a CPU"
+    STEPS = "scripts with a step limit"
+    TINY = "tiny runs"
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    scope: Scope
+    #: Each is ``module:attribute``. One that is missing is an error.
+    targets: Sequence[str]
+    reason: str
+    #: The releases that have the targets and need the patch, as a requirement. None means all.
+    versions: str | None = None
+    #: Further private names that its code relies on. A test looks for them too.
+    uses: Sequence[str] = ()
+    #: Whether ``@pytest.mark.zero_without_shim`` may name it.
+    can_be_switched_off: bool = False
+
+    @property
+    def is_shim(self) -> bool:
+        return self.scope in (Scope.SHIM, Scope.CPU_SHIM)
+
+    def applies(self) -> bool:
+        """A library that gives no version, as a bare checkout, is patched in any case."""
+        return not self._version() or libraries.satisfied(self.versions or "")
+
+    def needs_targets(self) -> bool:
+        """False only where the version cannot tell which side of a bound in `versions` it is on."""
+        if self.versions is None:
+            return True
+        return bool(self._version()) and not libraries.is_prerelease(self.versions)
+
+    def _version(self) -> str | None:
+        return self.versions and libraries.version(Requirement(self.versions).name)
+
+    def by_module(self) -> dict[str, list[str]]:
+        modules: dict[str, list[str]] = {}
+        for module, _, name in (target.partition(":") for target in self.targets):
+            modules.setdefault(module, []).append(name)
+        return modules
+
+
+def _in(module: str, names: str) -> list[str]:
+    return [f"{module}:{name}" for name in names.split()]
+
+
+# Lightning is published whole, and as two packages with other names.
+_FABRIC = ("lightning.fabric", "lightning_fabric")
+_PYTORCH = ("lightning.pytorch", "pytorch_lightning")
+_STRATEGIES = [f"{each}.strategies.deepspeed:DeepSpeedStrategy" for each in _FABRIC + _PYTORCH]
+_LIGHTNING_TRAINERS = [f"{each}.trainer.trainer:Trainer.__init__" for each in _PYTORCH]
+_ARGUMENTS = "transformers.training_args:TrainingArguments.__post_init__"
+_CONFIG_DICT = "transformers.configuration_utils:PretrainedConfig.get_config_dict"
+_FROM_PRETRAINED = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
+_PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
+
+_DEEPSPEED = [
+    Patch(
+        "no-shared-memory-op",
+        Scope.CPU_SHIM,
+        ["deepspeed.comm.torch:build_shm_op"],
+        "DeepSpeed would compile a shared-memory all-reduce on first use. gloo does the same job.",
+    ),
+    Patch(
+        "wait-for-gathers",
+        Scope.CPU_SHIM,
+        [f"{_PARTITIONING}:Init._allgather_params_coalesced"],
+        "A gather of several parameters waits only for the last, which is enough on NCCL alone.",
+        versions="deepspeed<0.19.8",
+        can_be_switched_off=True,
+    ),
+    Patch(
+        "record-engines",
+        Scope.WATCH,
+        ["deepspeed.runtime.engine:DeepSpeedEngine.__init__"],
+        "Notes each engine's stage, size and model, to prove that ZeRO ran.",
+    ),
+    Patch(
+        "deepspeed-config",
+        Scope.SCRIPT,
+        ["deepspeed:initialize"],
+        "Gives the engine the run's config and stage, and fits the batch size to the world.",
+    ),
+    Patch(
+        "zero-init-config",
+        Scope.SCRIPT,
+        [f"{_PARTITIONING}:Init.__init__"],
+        "Does the same for `zero.Init`, and turns it off below stage 3.",
+    ),
+    Patch(
+        "allow-fp16",
+        Scope.CPU_SCRIPT,
+        ["deepspeed.accelerator.cpu_accelerator:CPU_Accelerator.is_fp16_supported"],
+        "DeepSpeed refuses fp16 on most CPUs, though torch can emulate it.",
+    ),
+    Patch(
+        "plain-adamw",
+        Scope.CPU_SCRIPT,
+        [
+            "deepspeed.ops.adam.fused_adam:FusedAdam",
+            "deepspeed.ops.adam.cpu_adam:DeepSpeedCPUAdam",
+            "deepspeed.ops.lamb.fused_lamb:FusedLamb",
+            "deepspeed.ops.lion.fused_lion:FusedLion",
+            "deepspeed.ops.lion.cpu_lion:DeepSpeedCPULion",
+            "bitsandbytes.optim.optimizer:Optimizer8bit",
+        ],
+        "These optimizers need a GPU or a compiler, so each gives torch's AdamW.",
+    ),
+]
+
+_TORCH = [
+    Patch(
+        "show-work-waits",
+        Scope.WATCH,
+        ["torch.distributed.distributed_c10d:Work.wait"],
+        "Gives this wait a Python frame, so that a stack shows when a rank waits for another.",
+        uses=[
+            "torch.distributed.distributed_c10d:_world.pg_names",
+            *_in("torch.distributed", "ProcessGroup._get_sequence_number_for_group"),
+            *_in("torch.distributed", "ProcessGroup._get_backend ProcessGroup._device_types"),
+        ],
+    ),
+    Patch(
+        "seed-imports",
+        Scope.TEST,
+        ["torch:default_generator", "numpy.random:seed"],
+        "Seeds them, so that test modules draw the same parameters in every rank.",
+    ),
+    Patch(
+        "watch-saves",
+        Scope.SCRIPT,
+        ["torch:save", "safetensors.torch:save_file", "safetensors.numpy:save_file"],
+        "Notes which line wrote which file. These write in native code, unseen by audit hooks.",
+    ),
+    Patch(
+        "answer-for-cuda",
+        Scope.CPU_SCRIPT,
+        ["torch:cuda"],
+        "Answers the script's own questions as a GPU would. Libraries are told the truth.",
+    ),
+    Patch(
+        "cuda-is-cpu",
+        Scope.CPU_SCRIPT,
+        _in("torch", "Tensor.cuda Tensor.pin_memory Tensor.to _C._nn._parse_to"),
+        "Tensors that are sent to a CUDA device stay on the CPU.",
+    ),
+    Patch(
+        "load-on-cpu",
+        Scope.CPU_SCRIPT,
+        ["torch:load"],
+        "A `map_location` on a CUDA device becomes the CPU.",
+    ),
+    Patch(
+        "gloo-for-nccl",
+        Scope.CPU_SCRIPT,
+        [
+            *_in("torch.distributed", "init_process_group new_group barrier"),
+            "deepspeed:init_distributed",
+        ],
+        "NCCL needs a GPU.",
+    ),
+    Patch(
+        "cpu-autocast",
+        Scope.CPU_SCRIPT,
+        ["torch.amp.autocast_mode:autocast.__init__"],
+        "The script's CUDA autocast becomes the CPU's.",
+    ),
+    Patch(
+        "short-loaders",
+        Scope.STEPS,
+        ["torch.utils.data.dataloader:_BaseDataLoaderIter.__next__"],
+        "Ends a script's own loop, and evaluation, after a few batches.",
+    ),
+]
+
+_ACCELERATE = [
+    Patch(
+        "accelerate-ranks",
+        Scope.CPU_SHIM,
+        ["accelerate.state:PartialState.__init__"],
+        "Unless told that it is on a CPU, accelerate takes every rank for process 0 of 1.",
+        uses=["accelerate.state:AcceleratorState._shared_state"],
+    ),
+    Patch(
+        "accelerate-config",
+        Scope.SCRIPT,
+        ["accelerate.utils.deepspeed:HfDeepSpeedConfig.__init__"],
+        "Reads a config file as `--config` is read, and supplies one that is missing.",
+    ),
+    Patch(
+        "accelerate-stage",
+        Scope.SCRIPT,
+        ["accelerate.utils.deepspeed:HfDeepSpeedConfig.set_stage_and_offload"],
+        "Sets the run's stage before anything decides whether to build models partitioned.",
+    ),
+    Patch(
+        "accelerate-own-config",
+        Scope.SCRIPT,
+        ["accelerate.utils.dataclasses:DeepSpeedPlugin.__post_init__"],
+        "Notes that a script's own dictionary overrides `--config`.",
+    ),
+]
+
+_TRANSFORMERS = [
+    Patch(
+        "trainer-use-cpu",
+        Scope.CPU_SHIM,
+        [_ARGUMENTS],
+        "Without a GPU, TrainingArguments accepts bf16 only together with use_cpu.",
+    ),
+    Patch(
+        "no-empty-parameter-group",
+        Scope.SHIM,
+        ["transformers.trainer:Trainer.create_optimizer"],
+        "DeepSpeed drops an empty group that the scheduler has counted, which new torch rejects.",
+        versions="transformers<5.3",
+    ),
+    Patch(
+        "training-arguments",
+        Scope.SCRIPT,
+        [_ARGUMENTS],
+        "Limits steps and sizes as the run asks, and drops what only a GPU can honour.",
+    ),
+    Patch(
+        "trainer-batch-size",
+        Scope.SCRIPT,
+        ["transformers.integrations.deepspeed:HfTrainerDeepSpeedConfig.trainer_config_process"],
+        "The config's batch sizes were worked out for the reporter's number of GPUs.",
+        versions="transformers>=4.33",
+    ),
+    Patch(
+        "model-arguments",
+        Scope.CPU_SCRIPT,
+        [_FROM_PRETRAINED, "transformers.modeling_utils:PreTrainedModel._from_config"],
+        "Drops flash attention, and maps the model to the CPU.",
+    ),
+    Patch(
+        "short-sequences",
+        Scope.TINY,
+        ["transformers.trainer:Trainer._prepare_inputs"],
+        "A twin keeps the vocabulary, so long sequences would give huge logits.",
+    ),
+    Patch("twin-config", Scope.TINY, [_CONFIG_DICT], "Shrinks the config of a real model."),
+    Patch(
+        "twin-model",
+        Scope.TINY,
+        [_FROM_PRETRAINED],
+        "Loads a random twin in place of a real model.",
+        uses=_in(_PARTITIONING, "shutdown_init_context restore_init_context"),
+    ),
+    Patch("stand-in-config", Scope.TINY, [_CONFIG_DICT], "Answers for a name given to `--model`."),
+    Patch(
+        "stand-in-files",
+        Scope.TINY,
+        ["transformers.models.auto.auto_factory:find_adapter_config_file"],
+        "The Auto classes look for an adapter before they read that config.",
+        versions="transformers>=4.33",
+        uses=["transformers.integrations.deepspeed:_hf_deepspeed_config_weak_ref"],
+    ),
+    Patch(
+        "stand-in-commit",
+        Scope.TINY,
+        ["transformers.models.auto.auto_factory:cached_file"],
+        "They also ask the Hub for the model's commit.",
+        versions="transformers>=4.33,<5.18",
+    ),
+    Patch(
+        "stand-in-revision",
+        Scope.TINY,
+        ["transformers.models.auto.auto_factory:resolve_revision"],
+        "Later releases do that through another function.",
+        versions="transformers>=5.18",
+    ),
+    Patch(
+        "stand-in-tokenizer",
+        Scope.TINY,
+        [
+            "transformers.models.auto.tokenization_auto:AutoTokenizer.from_pretrained",
+            "transformers.models.auto.processing_auto:AutoProcessor.from_pretrained",
+            "transformers.tokenization_utils_base:PreTrainedTokenizerBase.from_pretrained",
+        ],
+        "Gives such a name a tokenizer of single characters.",
+    ),
+]
+
+_PEFT = [
+    Patch(
+        "read-no-real-adapter",
+        Scope.TINY,
+        ["peft.peft_model:load_peft_weights"],
+        "A real adapter would not fit a twin, so its file is not read.",
+        versions="peft>=0.5",
+    ),
+    Patch(
+        "load-no-real-adapter",
+        Scope.TINY,
+        ["peft.peft_model:set_peft_model_state_dict"],
+        "Such an adapter keeps the weights that it was initialised with.",
+        uses=["torch.nn.modules.module:_IncompatibleKeys"],
+    ),
+    Patch(
+        "stand-in-exists",
+        Scope.TINY,
+        ["peft.utils.save_and_load:check_file_exists_on_hf_hub"],
+        "Saving an adapter asks the Hub for the config of its base, which a stand-in lacks.",
+        versions="peft>=0.9",
+    ),
+]
+
+_LIGHTNING = [
+    Patch(
+        "lightning-strategy",
+        Scope.CPU_SHIM,
+        [f"{each}.{name}" for each in _STRATEGIES for name in ("setup_environment", "root_device")],
+        "Lightning's DeepSpeed strategy refuses a CPU, and needs a device with an index.",
+        uses=["lightning.fabric.strategies.deepspeed:_validate_device_index_selection"],
+    ),
+    Patch(
+        "lightning-config",
+        Scope.SCRIPT,
+        [f"{each}.__init__" for each in _STRATEGIES],
+        "Gives the strategy the run's config and stage.",
+    ),
+    Patch(
+        "lightning-devices",
+        Scope.SCRIPT,
+        [*_LIGHTNING_TRAINERS, *(f"{each}.fabric:Fabric.__init__" for each in _FABRIC)],
+        "Sets `accelerator`, `devices` and `num_nodes` to match the world.",
+    ),
+    Patch(
+        "lightning-steps",
+        Scope.STEPS,
+        _LIGHTNING_TRAINERS,
+        "Stops after a few steps, and has the checkpoint callbacks save then.",
+    ),
+]
+
+_HUB = [
+    Patch(
+        "skip-hub-writes",
+        Scope.TINY,
+        _in("huggingface_hub.hf_api", "HfApi.create_commit HfApi.create_repo api RepoUrl"),
+        "These and the other methods that write do nothing, so that the script goes on.",
+    ),
+    Patch(
+        "empty-model-card",
+        Scope.TINY,
+        ["huggingface_hub.repocard:RepoCard.load"],
+        "A repository that was not really created has no card to load.",
+    ),
+    Patch(
+        "keep-hub-token",
+        Scope.TINY,
+        _in("huggingface_hub._login", "login interpreter_login notebook_login logout"),
+        "The stored token is the user's.",
+    ),
+    Patch(
+        "skip-dataset-push",
+        Scope.TINY,
+        [
+            "datasets.arrow_dataset:Dataset.push_to_hub",
+            "datasets.dataset_dict:DatasetDict.push_to_hub",
+        ],
+        "Nothing is uploaded.",
+    ),
+    Patch(
+        "skip-stream-push",
+        Scope.TINY,
+        [
+            "datasets.iterable_dataset:IterableDataset.push_to_hub",
+            "datasets.dataset_dict:IterableDatasetDict.push_to_hub",
+        ],
+        "Nothing is uploaded.",
+        versions="datasets>=4",
+    ),
+]
+
+_PYTHON = [
+    Patch(
+        "shared-socket-folder",
+        Scope.WATCH,
+        [f"{each}.process:current_process" for each in ("multiprocessing", "multiprocess")],
+        "DataLoader workers would each make a folder for sockets, and leave it when killed.",
+    ),
+    Patch(
+        "local-rank-argument",
+        Scope.SCRIPT,
+        ["argparse:ArgumentParser.parse_known_args"],
+        "Sets a script's `--local_rank`, as the deepspeed launcher does.",
+    ),
+    Patch(
+        "watch-files",
+        Scope.SCRIPT,
+        ["sys:addaudithook"],
+        "An audit hook notes the files that a script writes, and guards older ones in a tiny run.",
+    ),
+    Patch(
+        "screen-requests",
+        Scope.TINY,
+        _in("ssl", "socket.send socket.sendall SSLSocket.send SSLSocket.write SSLObject.write"),
+        "Refuses any HTTP request that could change the Hub.",
+    ),
+]
+
+PATCHES = {
+    patch.name: patch
+    for group in (_DEEPSPEED, _TORCH, _ACCELERATE, _TRANSFORMERS, _PEFT, _LIGHTNING, _HUB, _PYTHON)
+    for patch in group
+}

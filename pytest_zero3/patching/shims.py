@@ -1,0 +1,77 @@
+"""The code of the shims, which make a library run on a CPU or on a newer torch.
+
+`registry` has the reason for each.
+"""
+
+from __future__ import annotations
+
+import os
+from importlib import import_module
+from typing import Any
+
+from pytest_zero3.patching.apply import edit, is_switched_off, wrap
+
+
+def install(device: str) -> None:
+    """Have each shim that this device needs applied when its library is imported."""
+    wrap("no-empty-parameter-group")(_no_empty_parameter_group)
+    if device == "cpu":
+        wrap("no-shared-memory-op")(lambda *_: None)
+        wrap("wait-for-gathers")(_wait_for_gathers)
+        wrap("accelerate-ranks")(_accelerate_ranks)
+        wrap("trainer-use-cpu")(_trainer_use_cpu)
+        edit("lightning-strategy")(_lightning_strategy)
+
+
+def _wait_for_gathers(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def waiting(collective: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if handle := collective(*args, **kwargs):
+                handle.wait()
+            return handle
+
+        return call
+
+    comm = import_module("deepspeed.comm")
+    names = () if is_switched_off("wait-for-gathers") else ("all_gather", "all_gather_into_tensor")
+    originals = {name: getattr(comm, name) for name in names}
+    vars(comm).update({name: waiting(each) for name, each in originals.items()})
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        vars(comm).update(originals)
+
+
+def _tell_deepspeed_of_ranks() -> None:
+    """Do as accelerate does on a GPU. Otherwise zero.Init works out batch sizes for one rank."""
+    if import_module("torch.distributed").is_initialized():
+        import_module("deepspeed.comm").init_distributed("gloo", auto_mpi_discovery=False)
+
+
+def _accelerate_ranks(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+    wrapped(**kwargs | {"cpu": True})  # Its only positional argument is `cpu`.
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        _tell_deepspeed_of_ranks()
+
+
+def _trainer_use_cpu(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
+    self.use_cpu = True
+    wrapped(*args, **kwargs)
+    if self.deepspeed:
+        _tell_deepspeed_of_ranks()
+
+
+def _no_empty_parameter_group(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
+    made = wrapped(*args, **kwargs)
+    self.optimizer.param_groups[:] = [g for g in self.optimizer.param_groups if g["params"]]
+    return made
+
+
+def _lightning_strategy(module: Any, _: list[str]) -> None:
+    import torch
+
+    strategy = module.DeepSpeedStrategy
+    strategy.setup_environment = module.DDPStrategy.setup_environment
+    module._validate_device_index_selection = lambda devices: None
+    # DeepSpeed takes the index for the local rank.
+    strategy.root_device = property(lambda _: torch.device("cpu", int(os.environ["LOCAL_RANK"])))

@@ -1,0 +1,47 @@
+"""What the controller asks of the ranks that run a script."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Plan:
+    #: The script's path and arguments, and the folder to run it in.
+    argv: list[str]
+    cwd: str
+    #: The run's own folder, for twins and configs. Nothing in it counts as saved by the script.
+    scratch: str
+    #: The folder that ``{tmp}`` stands for.
+    tmp: str
+    #: The file system's time just before the world started, in nanoseconds.
+    started: int
+    #: None leaves the script's own stage.
+    stage: int | None = None
+    #: The DeepSpeed config for a script that has none, and the file that it came from, if any.
+    config: dict[str, Any] | None = None
+    config_file: str | None = None
+    #: What to call that config in messages. None where the user gave none.
+    config_name: str | None = None
+    tiny: bool = False
+    #: The step limit. 0 means none.
+    steps: int = 0
+    #: For each model name that gets a stand-in, the model type to use.
+    models: dict[str, str] = field(default_factory=dict)
+
+    def save(self) -> str:
+        """Write it where the ranks can `load` it, and return that path."""
+        (file := Path(self.scratch, "plan.json")).write_text(json.dumps(asdict(self)))
+        return str(file)
+
+    @classmethod
+    def load(cls, file: str) -> Plan:
+        return cls(**json.loads(Path(file).read_text()))
+
+    def is_fresh(self, path: str | os.PathLike[str]) -> bool:
+        """Whether the file has changed since the world started. No program can set that time."""
+        return os.path.exists(path) and os.stat(path).st_ctime_ns > self.started

@@ -1,0 +1,29 @@
+"""Gives accelerate the run's config and stage."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytest_zero3 import patching
+from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.rank import configs
+from pytest_zero3.script.rank.journal import take_first
+
+
+def install(plan: Plan, device: str) -> None:
+    @patching.wrap("accelerate-config")
+    def take_config(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
+        given, _ = take_first(args, kwargs, "config_file_or_dict")
+        wrapped(given if isinstance(given, dict) else configs.adopt(plan, given))
+
+    # Further in, a script's dictionary cannot be told from one that accelerate has made.
+    @patching.wrap("accelerate-own-config")
+    def take_dictionary(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
+        if isinstance(self.hf_ds_config, dict):
+            configs.adopt(plan, self.hf_ds_config)
+        wrapped(*args, **kwargs)
+
+    @patching.wrap("accelerate-stage")
+    def read_stage(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
+        configs.set_stage(plan, self.config)
+        return wrapped(*args, **kwargs)

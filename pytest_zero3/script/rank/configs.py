@@ -1,0 +1,111 @@
+"""Choosing between a script's DeepSpeed config and the run's, and fitting it to the world.
+
+Frameworks read the stage early, to decide whether models are built partitioned, so it is changed
+where each of them takes the config in, and last in DeepSpeed itself.
+"""
+
+from __future__ import annotations
+
+import copy
+import os
+from typing import Any
+
+from pytest_zero3.configs import deepspeed_json
+from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.rank.journal import note
+
+Config = dict[str, Any]
+
+MICRO_BATCH, ACCUMULATION = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+_THRESHOLDS = ("stage3_param_persistence_threshold", "param_persistence_threshold")
+_BUCKETS = ("reduce_bucket_size", "allgather_bucket_size")
+_FORCE_CPU_ADAM = "zero_force_ds_cpu_optimizer"
+_TINY_BUCKET = 1_000_000
+
+
+def _zero(config: Config) -> Config:
+    if not isinstance(config.get("zero_optimization"), dict):
+        config["zero_optimization"] = {}
+    zero: Config = config["zero_optimization"]
+    return zero
+
+
+def set_stage(plan: Plan, config: Config) -> None:
+    if plan.stage is not None and (stage := _zero(config).get("stage", 0)) != plan.stage:
+        _zero(config)["stage"] = plan.stage
+        # accelerate would insist on filling these in, which it cannot for every model.
+        for key, value in list(_zero(config).items()) if plan.stage < 3 else ():
+            if key.startswith("stage3_") and value == "auto" and "gather" not in key:
+                del _zero(config)[key]
+                note('"auto" values for stage 3 are dropped')
+        note(f"ZeRO stage {plan.stage} in place of the config's {stage}")
+
+
+def adopt(plan: Plan, given: Any) -> Any:
+    """The config that a script means by ``given``: its own where that exists, else the run's."""
+    is_path = isinstance(given, str | os.PathLike) and str(given).endswith((".json", ".jsonc"))
+    if plan.config and plan.config_name:
+        if is_path and not os.path.exists(given):
+            note(f"{plan.config_name} stands in for {given}, which does not exist")
+            return copy.deepcopy(plan.config)
+        if not is_path or not (
+            str(given).startswith(plan.scratch)
+            or (plan.config_file and os.path.samefile(given, plan.config_file))
+        ):
+            note(f"the script passes a config of its own, which overrides {plan.config_name}")
+    if is_path or (isinstance(given, str | os.PathLike) and os.path.isfile(given)):
+        config = deepspeed_json.read(given)
+        if not deepspeed_json.deepspeed_reads_the_same(given, config):
+            note(f"{given} was tidied, as DeepSpeed would not read it the same as it stands")
+        return config
+    return given
+
+
+def without_auto(config: Config) -> Config:
+    """Drop the "auto" values, which only accelerate and transformers can fill in."""
+    if "auto" in config.values():
+        note('"auto" values are left to DeepSpeed\'s defaults, as no Trainer fills them in')
+    return {
+        key: without_auto(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if value != "auto"
+    }
+
+
+def fit_batch(config: Config) -> None:
+    """Fit the total batch size, which was worked out for the reporter's GPUs, to this world."""
+    size, total = int(os.environ["WORLD_SIZE"]), config.get("train_batch_size")
+    micro, accumulation = config.get(MICRO_BATCH), config.get(ACCUMULATION)
+    if not all(isinstance(each, int | None) for each in (total, micro, accumulation)):
+        return
+    if not total:
+        config[MICRO_BATCH] = micro or 1
+        return
+    least = (micro or 1) * (accumulation or 1) * size
+    if total % least or (micro and accumulation and total != least):
+        config["train_batch_size"] = least
+        note(f"train_batch_size {least} in place of {total}, for a world of {size}")
+
+
+def fit_tiny(config: Config) -> None:
+    zero = _zero(config)
+    if zero.get("stage") == 3:
+        zero.pop(_THRESHOLDS[1], None)
+        if zero.get(_THRESHOLDS[0]) != 0:
+            zero[_THRESHOLDS[0]] = 0
+            note(f"{_THRESHOLDS[0]} 0, so that small tensors are partitioned like large ones")
+    for key in _BUCKETS:
+        if not isinstance(size := zero.get(key), int | float) or size > _TINY_BUCKET:
+            zero[key] = _TINY_BUCKET
+            note(f"communication buckets of at most {_TINY_BUCKET:,} elements, to spare memory")
+
+
+def fit_cpu(config: Config) -> None:
+    offloaded = (_zero(config).get("offload_optimizer") or {}).get("device", "none") != "none"
+    if (offloaded or _zero(config).get("cpu_offload")) and config.get(_FORCE_CPU_ADAM, True):
+        config[_FORCE_CPU_ADAM] = False
+        note(f"{_FORCE_CPU_ADAM} false, as that optimizer needs a compiler")
+    for part in ("offload_optimizer", "offload_param"):
+        if isinstance(offload := _zero(config).get(part), dict) and offload.get("pin_memory"):
+            offload["pin_memory"] = False
+            note("offloaded tensors are not pinned")

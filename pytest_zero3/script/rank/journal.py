@@ -1,0 +1,78 @@
+"""How patches tell the controller what they did, and find out who called them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from pytest_zero3.frames import is_users
+from pytest_zero3.libraries import LIBRARIES
+from pytest_zero3.world.messages import Event
+from pytest_zero3.world.wire import Channel
+
+#: The first parameter of each ``from_pretrained``, for `take_first`.
+MODEL_NAME = "pretrained_model_name_or_path"
+
+#: By process id. A forked worker shares the socket, and would garble the messages.
+_hosts: dict[int, Channel] = {}
+_noted: set[str] = set()
+
+
+def begin(host: Channel) -> None:
+    _hosts[os.getpid()] = host
+
+
+def tell(event: Event) -> None:
+    if host := _hosts.get(os.getpid()):
+        host.send({"kind": "event", "event": event})
+
+
+def note(text: str) -> None:
+    """List an adaptation in the output."""
+    if text not in _noted:
+        _noted.add(text)
+        tell({"kind": "adapted", "text": text})
+
+
+def change(settings: dict[str, Any], name: str, value: object) -> None:
+    """Set a value, and list that if it differs."""
+    if (old := settings.get(name)) != value:
+        settings[name] = value
+        note(f"{name}={value!r} in place of {old!r}")
+
+
+def lower(settings: dict[str, Any], name: str, most: int) -> None:
+    if isinstance(settings.get(name), int) and settings[name] > most:
+        change(settings, name, most)
+
+
+def callers(*passing: str) -> Iterator[tuple[str, FrameType]]:
+    """Yield each calling frame with its top package, leaving out ours and those in ``passing``."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("pytest_zero3", "wrapt", *passing):
+            yield package, frame
+        frame = frame.f_back
+
+
+def _is_scripts(package: str, frame: FrameType) -> bool:
+    return package not in LIBRARIES and is_users(frame.f_code.co_filename)
+
+
+def called_by_script(*passing: str) -> bool:
+    return next((_is_scripts(*caller) for caller in callers(*passing)), False)
+
+
+def script_line() -> tuple[str, int] | None:
+    """The innermost line of the user's code that is running."""
+    frames = (frame for package, frame in callers() if _is_scripts(package, frame))
+    return next(((frame.f_code.co_filename, frame.f_lineno) for frame in frames), None)
+
+
+def take_first(args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> tuple[Any, Any]:
+    """A call's first argument, however it was passed, and the positional ones after it."""
+    return (args[0], args[1:]) if args else (kwargs.pop(name, None), ())

@@ -1,0 +1,130 @@
+"""The child that runs a user's script as ``__main__``, adapted to this world."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import re
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from pytest_zero3 import patching
+from pytest_zero3.errors import Zero3Error
+from pytest_zero3.frames import PACKAGE
+from pytest_zero3.patching import apply, shims
+from pytest_zero3.patching.registry import Patch
+from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.rank import (
+    accelerate,
+    deepspeed,
+    hub,
+    journal,
+    lightning,
+    optimizers,
+    peft,
+    stand_ins,
+    torch,
+    transformers,
+    twins,
+    writes,
+)
+from pytest_zero3.script.safety.ledger import Ledger
+from pytest_zero3.world.worker.facts import describe_error, farewell
+from pytest_zero3.world.worker.heartbeat import Heartbeat
+from pytest_zero3.world.worker.relay import adopt
+
+
+def install(plan: Plan, device: str) -> None:
+    """Attach every patch that this run needs."""
+    ledger = Ledger(plan.scratch)
+    apply.on_applied.append(_announce_shim)
+    apply.on_missing.append(ledger.refuse)
+    shims.install(device)
+    patching.wrap("local-rank-argument")(_local_rank)
+    for library in (torch, deepspeed, accelerate, transformers, lightning):
+        library.install(plan, device)
+    if device == "cpu":
+        optimizers.install()
+    if plan.tiny:
+        hub.install(ledger)
+        # Order matters on one target: a stand-in's name must be replaced before a twin is made.
+        twins.install(plan)
+        stand_ins.install(plan)
+        peft.install(plan)
+    writes.install(plan)
+
+
+def _announce_shim(patch: Patch) -> None:
+    if patch.is_shim:
+        journal.tell({"kind": "shim", "name": patch.name})
+
+
+def _local_rank(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    namespace, rest = wrapped(*args, **kwargs)
+    if hasattr(namespace, "local_rank") and journal.called_by_script("argparse"):
+        namespace.local_rank = int(os.environ["LOCAL_RANK"])
+        journal.note("--local_rank is set, as the deepspeed launcher sets it")
+    return namespace, rest
+
+
+def _is_our_file(filename: str) -> bool:
+    return Path(filename).resolve().is_relative_to(PACKAGE)
+
+
+def _is_ours(error: Exception) -> bool:
+    """Whether our own code raised it, and not the function that a patch of ours was calling."""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    passes_on = re.search(r"\b(wrapped|original|func|native)\b", last.line or "")
+    is_verdict = isinstance(error, AssertionError)  # as of a script that checks its own saves
+    return _is_our_file(last.filename) and not (passes_on or is_verdict)
+
+
+def _print_traceback(error: Exception, script: str) -> None:
+    """Print it from the script's first frame on, without our patches unless one is at fault."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename != script:
+        frames = frames.tb_next
+    shown = traceback.TracebackException(type(error), error, frames)
+    if isinstance(error, Zero3Error) or not _is_ours(error):
+        shown.stack[:] = [frame for frame in shown.stack if not _is_our_file(frame.filename)]
+    print(*shown.format(), sep="", end="", file=sys.stderr)
+
+
+def main() -> None:
+    host, setup, order = adopt()
+    assert order["kind"] == "script"
+    plan = Plan.load(order["plan"])
+    os.chdir(plan.cwd)
+    journal.begin(host)
+    install(plan, setup["device"])
+    sys.argv = list(plan.argv)
+    script = os.path.abspath(sys.argv[0])
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    heartbeat = Heartbeat(host)
+    pid = os.getpid()
+
+    def sign_off() -> None:
+        if os.getpid() == pid:  # and not in a process that the script forked
+            heartbeat.end()
+            host.send({"kind": "leaving", "farewell": farewell([])})
+
+    atexit.register(sign_off)
+    host.send({"kind": "began", "parameters": None})
+    heartbeat.start()
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except Exception as error:
+        classes = [each.__name__ for each in type(error).mro()]
+        described = describe_error(error)
+        host.send(
+            {"kind": "raised", "error": described, "classes": classes, "ours": _is_ours(error)}
+        )
+        _print_traceback(error, script)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+"""Has the CPU answer a script's CUDA calls, and ends its data loaders early.
+
+Libraries are told the truth, that there is no GPU. Only the script is told otherwise, so that it
+takes the same branches as it did for the reporter.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from types import SimpleNamespace
+from typing import Any
+
+from pytest_zero3 import patching
+from pytest_zero3.frameworks import engines
+from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.rank.journal import called_by_script, note
+
+_CUDA = re.compile(r"cuda(:\d+)?")
+_MEMORY = 80 << 30
+
+
+class _Event:
+    def record(self, stream: object = None) -> None:
+        self._time = time.perf_counter()
+
+    def synchronize(self) -> None:
+        """A CPU has finished by the time that it returns."""
+
+    def elapsed_time(self, end: _Event) -> float:
+        return (end._time - self._time) * 1000
+
+
+def _answers() -> dict[str, object]:
+    properties = SimpleNamespace(name="CPU", total_memory=_MEMORY, major=8, minor=0)
+    constants: dict[str, object] = {
+        "is_available is_bf16_supported": True,
+        "set_device synchronize init ipc_collect set_per_process_memory_fraction": None,
+        "reset_peak_memory_stats reset_max_memory_allocated": None,
+        "memory_allocated max_memory_allocated memory_reserved max_memory_reserved": 0,
+        "current_device": int(os.environ["LOCAL_RANK"]),
+        "device_count": int(os.environ["LOCAL_WORLD_SIZE"]),
+        "get_device_name memory_summary": "CPU",
+        "get_device_capability": (8, 0),
+        "get_device_properties": properties,
+        "mem_get_info": (_MEMORY, _MEMORY),
+        "device": contextlib.nullcontext(),
+    }
+    return {name: value for names, value in constants.items() for name in names.split()}
+
+
+def _answer_script(torch: Any, _: list[str]) -> None:
+    """Answer in the module's attribute look-up, so that libraries still get the real objects."""
+    answers = _answers()
+
+    class Answering(type(torch.cuda)):  # type: ignore[misc]
+        def __getattribute__(self, name: str) -> Any:
+            if (name in answers or name == "Event") and called_by_script():
+                note(f"torch.cuda.{name} is answered without a GPU")
+                return lambda *args, **kwargs: _Event() if name == "Event" else answers[name]
+            return super().__getattribute__(name)
+
+    torch.cuda.__class__ = Answering
+
+
+def _redirect_devices(torch: Any, _: list[str]) -> None:
+    def on_cpu(value: Any) -> Any:
+        named = isinstance(value, str | torch.device) and _CUDA.fullmatch(str(value))
+        if named or type(value) is int:
+            note("CUDA devices are the CPU")
+            return torch.device("cpu")
+        return value
+
+    moves = (torch.Tensor.to, torch._C._nn._parse_to)
+
+    class OnCpu(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            if func is torch.device:
+                args = ("cuda", *args) if len(args) == 1 and type(args[0]) is int else args
+            elif "device" in kwargs:
+                kwargs["device"] = on_cpu(kwargs["device"])
+            elif func in moves:
+                args = tuple(map(on_cpu, args))
+            return func(*args, **kwargs)
+
+    def stay(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        note(".cuda() and .pin_memory() leave tensors where they are")
+        return tensor
+
+    torch.Tensor.cuda = torch.Tensor.pin_memory = stay
+    OnCpu().__enter__()
+
+    @patching.wrap("load-on-cpu")
+    def load(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if "map_location" in kwargs:
+            kwargs["map_location"] = on_cpu(kwargs["map_location"])
+        return wrapped(*args[:1], *map(on_cpu, args[1:2]), *args[2:], **kwargs)
+
+
+def _swap(args: Any, kwargs: Any, old: str, new: str, text: str) -> tuple[Any, Any]:
+    def swapped(value: Any) -> Any:
+        if isinstance(value, str) and old in value.lower():
+            note(text)
+            return new
+        return value
+
+    return [*map(swapped, args[:1]), *args[1:]], {
+        key: swapped(value) if key.endswith(("backend", "device_type")) else value
+        for key, value in kwargs.items()
+    }
+
+
+def install(plan: Plan, device: str) -> None:
+    if device == "cpu":
+        _do_without_cuda()
+    if plan.steps:
+        _limit_loaders(plan.steps)
+
+
+def _do_without_cuda() -> None:
+    patching.edit("answer-for-cuda")(_answer_script)
+    patching.edit("cuda-is-cpu")(_redirect_devices)
+
+    @patching.wrap("gloo-for-nccl")
+    def with_gloo(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = _swap(args, kwargs, "nccl", "gloo", "gloo in place of NCCL")
+        kwargs.pop("device_id", None)
+        kwargs.pop("device_ids", None)
+        return wrapped(*args, **kwargs)
+
+    @patching.wrap("cpu-autocast")
+    def autocast(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        if called_by_script("torch", "typing_extensions"):
+            args, kwargs = _swap(args, kwargs, "cuda", "cpu", "autocast is the CPU's")
+        wrapped(*args, **kwargs)
+
+
+def _limit_loaders(steps: int) -> None:
+    batches = steps
+
+    def allow_for_accumulation(engine: Any) -> None:
+        nonlocal batches
+        batches = max(batches, steps * engine.gradient_accumulation_steps())
+
+    engines.on_built(allow_for_accumulation)
+
+    @patching.wrap("short-loaders")
+    def limit(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
+        batch = wrapped()
+        if self._num_yielded > batches:
+            note(f"a DataLoader ends after {batches} batches")
+            raise StopIteration
+        return batch

@@ -1,0 +1,118 @@
+"""Fits Trainer's arguments, and those of a model, to this world and to a short run.
+
+`twins` and `stand_ins` replace the models themselves.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from pytest_zero3 import patching
+from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.rank import configs
+from pytest_zero3.script.rank.journal import change, lower, note
+
+#: A twin keeps the vocabulary, so its logits take as much memory per token as the real model's.
+MAX_TOKENS = 128
+
+_LENGTHS = ("max_length", "max_seq_length", "max_completion_length")
+_BATCH = (
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+)
+_PER_TOKEN = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids"}
+_GPU_ARGUMENTS = ("tf32", "use_liger_kernel", "torch_compile", "ddp_backend")
+_GPU_OPTIMIZER = re.compile(r"paged|bnb|apex|\dbit|npu|xla")
+
+
+def install(plan: Plan, device: str) -> None:
+    @patching.wrap("training-arguments")
+    def fit_arguments(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
+        if plan.steps:
+            _limit_steps(vars(self), plan.steps)
+        if plan.tiny:
+            _make_small_and_private(vars(self))
+        if device == "cpu":
+            _drop_gpu_arguments(self)
+        if isinstance(self.deepspeed, dict):
+            configs.adopt(plan, self.deepspeed)
+        wrapped(*args, **kwargs)
+
+    @patching.wrap("trainer-batch-size")
+    def fit_batch(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
+        if plan.tiny:  # The Trainer's own sizes have been lowered.
+            sizes = [configs.MICRO_BATCH, configs.ACCUMULATION, "train_batch_size"]
+            self.config |= dict.fromkeys(sizes, "auto")
+        elif isinstance(self.config.get("train_batch_size"), int):
+            self.config["train_batch_size"] = "auto"
+            note("train_batch_size follows from the world size")
+        return wrapped(*args, **kwargs)
+
+    if device == "cpu":
+        patching.wrap("model-arguments")(_model_arguments)
+    if plan.tiny:
+        patching.wrap("short-sequences")(_short_sequences)
+
+
+def _limit_steps(settings: dict[str, Any], steps: int) -> None:
+    """End after a few steps, with the save that a long run would have made."""
+    if not 0 < settings["max_steps"] <= steps:
+        change(settings, "max_steps", steps)
+    if settings["save_steps"] > settings["max_steps"]:
+        change(settings, "save_steps", settings["max_steps"])
+        if settings.get("eval_strategy") == "steps":  # A save must fall on an evaluation.
+            change(settings, "eval_steps", settings["max_steps"])
+
+
+def _make_small_and_private(settings: dict[str, Any]) -> None:
+    for name in _LENGTHS:
+        lower(settings, name, MAX_TOKENS)
+    lower(settings, "max_prompt_length", MAX_TOKENS // 2)
+    # In GRPO and its kin, the batch must divide by the number of generations.
+    for name in () if "num_generations" in settings else _BATCH:
+        lower(settings, name, 1)
+    if settings["push_to_hub"]:
+        change(settings, "push_to_hub", False)
+    if settings["report_to"] not in ("none", ["none"], []):
+        change(settings, "report_to", "none")
+
+
+def _drop_gpu_arguments(arguments: Any) -> None:
+    if _GPU_OPTIMIZER.search(name := str(getattr(arguments.optim, "value", arguments.optim))):
+        arguments.optim = "adamw_torch"
+        note(f"adamw_torch in place of {name}")
+    for name in _GPU_ARGUMENTS:
+        if value := getattr(arguments, name, None):
+            setattr(arguments, name, False if value is True else None)
+            note(f"{name}={value!r} is dropped")
+
+
+def _model_arguments(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    text = "the model's default attention in place of flash attention"
+    if "flash" in str(kwargs.get("attn_implementation")):
+        del kwargs["attn_implementation"]
+        note(text)
+    if kwargs.pop("use_flash_attention_2", False):
+        note(text)
+    for config in (*args[:1], kwargs.get("config")):
+        if "flash" in str(getattr(config, "_attn_implementation", None)):
+            config._attn_implementation = None
+            note(text)
+    # Not dropped: transformers refuses any device_map under ZeRO-3, as it did for the reporter.
+    if kwargs.get("device_map") not in (None, "cpu"):
+        note(f"device_map='cpu' in place of {kwargs['device_map']!r}")
+        kwargs["device_map"] = "cpu"
+    return wrapped(*args, **kwargs)
+
+
+def _short_sequences(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    inputs = wrapped(*args, **kwargs)
+    # With anything else in the batch, such as pixels, there is no telling what may be cut.
+    if hasattr(inputs, "keys") and _PER_TOKEN.issuperset(inputs.keys()):
+        for name, value in list(inputs.items()):
+            if getattr(value, "ndim", 0) == 2 and value.shape[1] > MAX_TOKENS:
+                inputs[name] = value[:, :MAX_TOKENS].contiguous()
+                note(f"sequences are cut to {MAX_TOKENS} tokens")
+    return inputs

@@ -1,0 +1,115 @@
+"""The result of ``zero3 run`` for the terminal, and as Markdown to paste upstream."""
+
+from __future__ import annotations
+
+import json
+import os
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from pytest_zero3 import __version__
+from pytest_zero3.output.secrets import Scrubber
+from pytest_zero3.output.table import columns
+from pytest_zero3.output.text import markdown_block, markdown_table, markdown_text, plain, plural
+from pytest_zero3.script.run import ScriptRun
+from pytest_zero3.script.saved import SavedWeights
+from pytest_zero3.weights.findings import has_error
+from pytest_zero3.weights.render import render
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """All that one ``zero3 run`` command did."""
+
+    #: The command that gives the same run.
+    words: Sequence[str]
+    versions: Mapping[str, str]
+    #: What was read from the version text, and what became of it.
+    notes: Sequence[str]
+    runs: Sequence[ScriptRun]
+
+
+def _short(path: object) -> str:
+    return str(path).removeprefix(os.getcwd() + os.sep)
+
+
+def _state(saved: SavedWeights) -> str:
+    return "BROKEN" if has_error(saved.findings) else "unread" if saved.problem else "whole"
+
+
+def _verdict(run: ScriptRun) -> str:
+    return f"{run.verdict.status.words}: {run.verdict.summary}"
+
+
+def _details(run: ScriptRun) -> str:
+    lines = [run.launch.failure.rstrip()] if run.launch.failure else []
+    could_not_run = run.verdict.failure and run.verdict.failure.could_not_run
+    if could_not_run and "--model" not in lines[0] and "from_pretrained" in lines[0]:
+        lines.append("For a private, gated or absent model, add --tiny --model NAME=MODEL_TYPE.")
+    for saved in run.launch.saved:
+        count = "" if saved.tensors is None else f" ({plural(saved.tensors, 'tensor')})"
+        lines.append(f"{_state(saved):<7}{_short(saved.path)}{count}")
+        lines += [f"       written by {saved.line}"] if saved.line else []
+        lines += [f"       {saved.problem}"] if saved.problem else []
+    findings = [each for saved in run.launch.saved for each in saved.findings]
+    if findings:
+        lines += ["", render([replace(f, path=f.path and _short(f.path)) for f in findings])]
+    if not lines:
+        lines.append("Nothing was saved. If the script saves after many steps, raise --steps.")
+    return "\n".join(lines)
+
+
+def _adaptations(runs: Sequence[ScriptRun]) -> list[str]:
+    lines = []
+    for text in dict.fromkeys(text for run in runs for text in run.launch.adaptations):
+        where = [run.title for run in runs if text in run.launch.adaptations]
+        lines.append(text if len(where) == len(runs) else f"{text} ({'; '.join(where)})")
+    events = [event for run in runs for event in run.job.events()]
+    if shims := dict.fromkeys(event["name"] for event in events if event["kind"] == "shim"):
+        lines.append(f"CPU shims: {', '.join(shims)}")
+    moves = (move for run in runs for move in run.moved.items())
+    return lines + [
+        f"{_short(old)} was renamed to {_short(new)} after its run" for old, new in moves
+    ]
+
+
+def _versions(summary: RunSummary) -> str:
+    devices = " and ".join(dict.fromkeys(run.job.device for run in summary.runs))
+    listed = ", ".join(f"{name} {version}" for name, version in summary.versions.items())
+    return f"{listed}; on {devices}"
+
+
+def to_text(summary: RunSummary) -> str:
+    parts = [f"versions: {_versions(summary)}"]
+    if adaptations := _adaptations(summary.runs):
+        parts.append("\n  ".join(["adapted:", *adaptations]))
+    parts += [f"{run.title}:\n{textwrap.indent(_details(run), '  ')}" for run in summary.runs]
+    rows = columns([run.title, _verdict(run)] for run in summary.runs)
+    return plain("\n\n".join([*parts, "\n".join(rows)])) + "\n"
+
+
+def to_markdown(summary: RunSummary, sources: Sequence[str]) -> str:
+    """``sources`` are the texts of the script and its configs, in which to look for secrets."""
+    configs = [json.dumps(each["config"], indent=2) for run in summary.runs for each in run.engines]
+    outputs = [run.launch.stdout + run.launch.stderr for run in summary.runs]
+    scrub = Scrubber(summary.words, [*sources, *configs, *outputs])
+
+    def line(text: str) -> str:
+        return markdown_text(scrub(text))
+
+    rows = [[run.title, line(_verdict(run))] for run in summary.runs]
+    parts = ["## Reproduction", markdown_block(scrub.command(summary.words), "sh")]
+    parts.append(markdown_table(["World", "Result"], rows))
+    for run in summary.runs:
+        parts += [f"### {run.title.capitalize()}", markdown_block(scrub(_details(run)))]
+        for engine in run.engines[:1]:
+            block = markdown_block(scrub(json.dumps(engine["config"], indent=2)), "json")
+            parts.append(f"<details><summary>DeepSpeed's config</summary>\n\n{block}\n\n</details>")
+    sections = {
+        "Versions": [_versions(summary), *summary.notes, f"run by pytest-zero3 {__version__}"],
+        "Adaptations": _adaptations(summary.runs) or ["none"],
+    }
+    for heading, texts in sections.items():
+        parts += [f"### {heading}", "\n".join(f"- {line(text)}" for text in texts)]
+    return "\n\n".join(parts) + "\n"

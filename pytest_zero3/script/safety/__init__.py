@@ -1,0 +1,1 @@
+"""Keeps a tiny run from changing older files or the Hub. docs/safety.md has the rules."""

@@ -1,0 +1,159 @@
+"""Running the checks over everything that was saved. The assertions and the command share this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pytest_zero3.errors import Zero3Error
+from pytest_zero3.weights.base import Damaged, Weights
+from pytest_zero3.weights.checks.adapter_config import check_adapter_config
+from pytest_zero3.weights.checks.keys import compare_specs, pair_keys
+from pytest_zero3.weights.checks.model_config import check_model_config
+from pytest_zero3.weights.checks.scan import Progress, check_values
+from pytest_zero3.weights.checks.structure import check_names, check_shapes
+from pytest_zero3.weights.checks.values import Tolerance, compare_values
+from pytest_zero3.weights.discover import Checkpoint, NothingSaved, discover
+from pytest_zero3.weights.findings import Finding, finding, has_error, in_order
+from pytest_zero3.weights.formats.state_dict import NotWeights
+from pytest_zero3.weights.recovery import with_recovery
+from pytest_zero3.weights.references import Reference, as_path, in_memory
+
+_MISNAMED = {"key-prefix", "wrapper-name-in-keys", "adapter-name-in-keys"}
+
+
+@dataclass
+class CheckResult:
+    """The verdict on one set of weights. With ``error`` set there is none."""
+
+    path: Path | None
+    findings: list[Finding] = field(default_factory=list)
+    format: str | None = None
+    tensors: int | None = None
+    compared: bool = False
+    error: Zero3Error | None = None
+
+
+@dataclass
+class Checker:
+    reference: Reference | None = None
+    tolerance: Tolerance | None = None
+    """How near the reference's values the saved ones must be. With None, only shapes count."""
+    scan: bool = False
+    """Whether to look for NaN, infinity and idle adapters."""
+    progress: Progress = iter
+
+    def results(self, saved: object) -> Iterator[CheckResult]:
+        """One result for each set of weights. Raises ``NothingSaved`` if there is none."""
+        path = as_path(saved)
+        if path is None:
+            yield self._check(in_memory(saved, "saved"), None, compare=True)
+            return
+        found = discover(path)
+        plan: dict[Path, str | None] = {}
+        if self.reference is not None:
+            found = self.reference.apart_from(path, found)
+            plan, lost = self.reference.assign(path, found)
+            for folder in lost:
+                message = "an adapter of the reference was not saved"
+                yield CheckResult(folder, [finding("missing-file", message, path=folder)])
+        nothing = True
+        for each in found:
+            compare = each.path in plan
+            needed = compare or (each.is_standard and len(found) > 1)
+            if result := self.result(each, plan.get(each.path), compare=compare, needed=needed):
+                nothing = False
+                yield result
+        if nothing:
+            raise NothingSaved(path, "no state dict in it")
+
+    def result(
+        self, found: Checkpoint, adapter: str | None = None, *, compare: bool, needed: bool
+    ) -> CheckResult | None:
+        """None for a file that holds something other than weights, unless they are ``needed``."""
+        try:
+            result = self._check(found.read(), adapter, compare=compare)
+        except Damaged as damage:
+            result = CheckResult(found.path, damage.findings)
+        except Zero3Error as error:
+            result = CheckResult(found.path, error=error)
+        except NotWeights:
+            if not needed:
+                return None
+            result = CheckResult(found.path, [finding("no-tensors", path=found.path)])
+        result.findings = with_recovery(found, result.findings)
+        return result
+
+    def _check(self, weights: Weights, adapter: str | None, *, compare: bool) -> CheckResult:
+        compare = compare and self.reference is not None
+        findings = list(weights.findings)
+        if not weights:
+            findings.append(finding("no-tensors"))
+        elif compare:
+            findings += self._against_reference(weights, adapter)
+        else:
+            findings += self._alone(weights, check_names(weights))
+        if self.scan:
+            findings += check_values(weights, self.progress)
+        place = str(weights.path) if weights.path else None
+        findings = [replace(each, path=each.path or place) for each in in_order(findings)]
+        return CheckResult(weights.path, findings, weights.format, len(weights), compare)
+
+    def _alone(
+        self, weights: Weights, known: list[Finding], paired: Iterable[str] = ()
+    ) -> list[Finding]:
+        """``known``, and what the weights and their config show beyond it."""
+        truth = self.reference.whole.specs if self.reference and not self._is_void() else {}
+        vouched = {k for k, s in weights.specs.items() if k in truth and truth[k].shape == s.shape}
+        more = check_shapes(weights, vouched.union(paired))
+        # Under the wrong names, everything that a config needs would seem to be missing.
+        if not any(each.code in _MISNAMED for each in known):
+            more = check_model_config(weights) + check_adapter_config(weights) + more
+        findings = list(known)
+        told = {key for each in known if each.code not in _MISNAMED for key in each.keys}
+        for each in more:
+            keys = tuple(key for key in each.keys if key not in told)
+            if each.code == "missing-keys" and any(old.code == each.code for old in known):
+                continue
+            if keys or not each.keys:
+                same = keys[:1] == each.keys[:1]
+                trimmed = each if same else replace(each, expected=None, found=None)
+                findings = _merged(findings, replace(trimmed, keys=keys))
+                told.update(keys)
+        return findings
+
+    def _is_void(self) -> bool:
+        specs = self.reference.whole.specs.values() if self.reference else ()
+        return not any(spec.numel for spec in specs)
+
+    def _against_reference(self, weights: Weights, adapter: str | None) -> list[Finding]:
+        assert self.reference is not None
+        if self._is_void():
+            if has_error(findings := self._alone(weights, check_names(weights))):
+                return findings
+            raise Zero3Error(
+                "the reference holds no values, so nothing can be compared; use snapshot(model), "
+                "or a whole checkpoint"
+            )
+        truth = self.reference.view(weights, adapter)
+        if not truth:
+            raise Zero3Error(
+                "what this kind of adapter saves cannot be worked out from the model; "
+                "compare with an adapter saved without ZeRO"
+            )
+        pairs, findings = pair_keys(weights, truth)
+        pairs, unlike = compare_specs(weights, truth, pairs, dtypes=self.tolerance is not None)
+        findings += unlike
+        if self.tolerance is not None:
+            pool = self.reference.whole
+            findings += compare_values(weights, truth, pairs, self.tolerance, pool, self.progress)
+        return self._alone(weights, findings, {key for key, _ in pairs})
+
+
+def _merged(findings: list[Finding], new: Finding) -> list[Finding]:
+    for place, old in enumerate(findings):
+        if (old.code, old.message) == (new.code, new.message):
+            both = replace(old, keys=old.keys + new.keys)
+            return [*findings[:place], both, *findings[place + 1 :]]
+    return [*findings, new]

@@ -1,0 +1,81 @@
+"""How ZeRO-3 stores a parameter. No other module reads DeepSpeed's ``ds_*`` attributes.
+
+The parameter itself is an empty placeholder. Its values are flattened, padded, and cut into one
+equal stretch for each rank. Every function also takes an ordinary tensor.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pytest_zero3.errors import Zero3Error
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Region(NamedTuple):
+    """The stretch of a flattened tensor that one rank holds, without padding. It may be empty."""
+
+    start: int
+    stop: int
+
+
+def is_partitioned(tensor: object) -> bool:
+    return getattr(tensor, "ds_tensor", None) is not None
+
+
+def is_released_between_steps(parameter: Any) -> bool:
+    """Whether it is a placeholder outside a step. One below the persistence threshold is not."""
+    return bool(hasattr(parameter, "ds_id") and parameter.ds_numel and not parameter.ds_persist)
+
+
+def whole_shape(tensor: Any) -> tuple[int, ...]:
+    return tuple(tensor.ds_shape if is_partitioned(tensor) else tensor.shape)
+
+
+def group_of(parameter: Any) -> Any:
+    """The process group over which a partitioned parameter is spread."""
+    return parameter.ds_process_group
+
+
+def regions(parameter: Any) -> tuple[Region, ...]:
+    """The region of each rank of a partitioned parameter's group."""
+    import torch.distributed as dist
+
+    size, total = dist.get_world_size(group_of(parameter)), parameter.ds_numel
+    stretch = -(-total // size)
+    edges = [min(rank * stretch, total) for rank in range(size + 1)]
+    return tuple(map(Region, edges, edges[1:]))
+
+
+def local_values(tensor: Any) -> Tensor:
+    """What this rank holds. A partition may end in padding, which can be any value."""
+    values: Tensor = (tensor.ds_tensor if is_partitioned(tensor) else tensor).detach()
+    return values
+
+
+def gather(name: str, parameter: Any) -> Tensor:
+    """Copy a partitioned parameter, whole, to the CPU. This is collective.
+
+    It uses torch's all-gather and none of DeepSpeed's code, which is under test.
+    """
+    import torch
+    import torch.distributed as dist
+
+    part, group = parameter.ds_tensor, group_of(parameter)
+    size = dist.get_world_size(group)
+    if part.numel() * size < parameter.ds_numel or hasattr(part, "ds_quant_scale"):
+        raise Zero3Error(
+            f"the partition of {name!r} is on NVMe or quantized, which snapshot() cannot read: "
+            "test with offload_param on the CPU and without quantized weights"
+        )
+    if not parameter.ds_numel:
+        return torch.empty(whole_shape(parameter), dtype=part.dtype, device="cpu")
+    device = "cuda" if "nccl" in dist.get_backend(group) else "cpu"
+    # As bytes, because no backend carries every dtype.
+    mine = part.data.to(device).contiguous().view(-1).view(torch.uint8)
+    parts = [torch.empty_like(mine) for _ in range(size)]
+    dist.all_gather(parts, mine, group=group)
+    padded = torch.cat([each.cpu() for each in parts]).view(part.dtype)
+    return padded[: parameter.ds_numel].view(whole_shape(parameter)).clone()

@@ -1,0 +1,336 @@
+"""Every message between the controller, hosts and children. Each travels as a line of JSON.
+
+A host greets the controller and gets a `Setup`. For each job it gets an order and starts a child,
+whose messages it passes on, from `Began` to `Done` or `Leaving`. The host's `Exited` ends the job.
+Times are from `wire.clock`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypedDict
+
+#: Seconds between two heartbeats.
+INTERVAL = 0.25
+#: After one of these the child waits for a `Receipt`, so that its earlier output arrives first.
+NEEDS_RECEIPT = ("collected", "report", "debugging")
+
+
+# Parts of messages
+
+
+class Error(TypedDict):
+    """An exception, or a fault that is reported like one."""
+
+    type: str
+    message: str
+    #: Whether it only says that another rank has gone.
+    echo: bool
+
+
+class Imported(TypedDict):
+    version: str | None
+    path: str
+
+
+class Farewell(TypedDict):
+    """What a child says of itself once its test or script is over."""
+
+    time: float
+    #: As in `Beat`.
+    counts: dict[str, int]
+    #: Each top-level module from outside the standard library.
+    imported: dict[str, Imported]
+    #: The name and the reason of each shim in force.
+    shims: dict[str, str]
+    #: The libraries' modules that it had to import, which hosts then import ahead of later tests.
+    learned: list[str]
+
+
+class Session(TypedDict):
+    """How a host repeats the controller's pytest session."""
+
+    args: list[str]
+    plugins: list[str]
+    cwd: str
+    path: list[str]
+    pdb_rank: int
+
+
+class Test(TypedDict):
+    nodeid: str
+    #: The distributions that it needs, which a warm host imports before it forks.
+    libraries: list[str]
+    #: A new folder that all ranks see.
+    folder: str
+    without_shims: list[str]
+    #: A pickled Hypothesis example, in base64.
+    example: str | None
+
+
+# From the controller
+
+
+class Setup(TypedDict):
+    kind: Literal["setup"]
+    device: str
+    #: The module that runs jobs. A warm host calls its ``serve_warm``; a cold one runs it.
+    entry: str
+    warm: bool
+    #: None where the jobs are scripts.
+    session: Session | None
+    #: Whether to fork even where imports have started threads.
+    must_fork: bool
+    #: The node ids of the test modules that are not to be imported.
+    cold_modules: list[str]
+
+
+class TestOrder(TypedDict):
+    kind: Literal["test"]
+    test: Test
+    env: dict[str, str]
+    #: The prefix of this job's keys in torchrun's store.
+    name: str
+    #: See `Farewell`.
+    learned: list[str]
+
+
+class ScriptOrder(TypedDict):
+    kind: Literal["script"]
+    #: The file with the script's `Plan`.
+    plan: str
+    env: dict[str, str]
+    #: The interpreter of another stack, or None for the host's own.
+    python: str | None
+    #: A module whose ``prepare(order)`` the host calls first. It may return an adaptation.
+    prepare: str | None
+
+
+class Signal(TypedDict):
+    """Kill the child, have it print its stacks, or stop another node's torchrun."""
+
+    kind: Literal["kill", "dump", "stop"]
+
+
+class Input(TypedDict):
+    """The answer to a ``prompt``."""
+
+    kind: Literal["input"]
+    line: str
+
+
+class Start(TypedDict):
+    """To another node: start a torchrun."""
+
+    kind: Literal["start"]
+    arguments: list[str]
+    env: dict[str, str]
+
+
+# From a host
+
+
+class Hello(TypedDict):
+    kind: Literal["hello"]
+    token: str
+    #: Its rank, or from another node that node's number.
+    name: int
+
+
+class Lost(TypedDict):
+    """Never sent. The controller's switchboard makes it up when a connection closes."""
+
+    kind: Literal["lost"]
+
+
+class Receipt(TypedDict):
+    kind: Literal["receipt"]
+
+
+class Spawned(TypedDict):
+    kind: Literal["spawned"]
+    pid: int
+
+
+class Printed(TypedDict):
+    kind: Literal["output"]
+    stream: str
+    text: str
+
+
+class Stopped(TypedDict):
+    kind: Literal["stopped"]
+    signal: str
+
+
+class Exited(TypedDict):
+    kind: Literal["exited"]
+    #: As in ``subprocess``, where -N means signal N.
+    status: int
+    time: float
+
+
+class NotCollected(TypedDict):
+    kind: Literal["not_collected"]
+    text: str
+
+
+class CannotFork(TypedDict):
+    kind: Literal["cannot_fork"]
+    text: str
+    #: Where test modules alone are to blame, the reason for each, by node id.
+    modules: dict[str, str]
+
+
+# From a child
+
+
+class Progress(TypedDict):
+    """A cold child has collected its tests, has entered pdb, or wants a line for pdb."""
+
+    kind: Literal["collected", "debugging", "prompt"]
+
+
+class Began(TypedDict):
+    kind: Literal["began"]
+    #: For a test, digests of its own parameters and of those of all its function's tests.
+    parameters: list[str] | None
+
+
+class Beat(TypedDict):
+    kind: Literal["beat"]
+    time: float
+    #: The main thread's frames, outermost first: file, line number, function and source line.
+    stack: list[list[Any]]
+    #: The collective that the main thread waits in.
+    collective: str | None
+    #: The names of other threads that may yet enter a collective.
+    threads: list[str]
+    #: The collectives that other threads wait in.
+    waiting_threads: list[str]
+    #: How many collectives it has entered in each of its process groups.
+    counts: dict[str, int]
+    #: The shortest timeout of those groups, in seconds.
+    timeout: float | None
+    #: Processor seconds so far, without the heartbeat's own.
+    cpu: float
+
+
+class Report(TypedDict):
+    kind: Literal["report"]
+    #: As pytest serialises it.
+    report: dict[str, Any]
+    error: Error | None
+    #: The reason of an xfail marker that accepts any failure.
+    xfail: str | None
+
+
+class Warned(TypedDict):
+    kind: Literal["warning"]
+    #: The module and name of its class, and of each base class.
+    classes: list[list[str]]
+    message: str
+    filename: str
+    lineno: int
+
+
+class Quit(TypedDict):
+    """``pytest.exit`` was called, or the debugger was told to quit."""
+
+    kind: Literal["quit"]
+    text: str
+    status: int | None
+
+
+class Done(TypedDict):
+    """A test has been through its whole protocol. The child stays until it is killed."""
+
+    kind: Literal["done"]
+    farewell: Farewell
+
+
+class Raised(TypedDict):
+    """An exception has ended a script."""
+
+    kind: Literal["raised"]
+    error: Error
+    #: The names of its class and of the base classes.
+    classes: list[str]
+    #: Whether it came from pytest-zero3's own code.
+    ours: bool
+
+
+class Leaving(TypedDict):
+    """A script's interpreter is exiting."""
+
+    kind: Literal["leaving"]
+    farewell: Farewell
+
+
+# What happened in a script. Where an event has a `line`, that is the script's file and line number.
+
+
+class Adaptation(TypedDict):
+    kind: Literal["adapted"]
+    text: str
+
+
+class Shimmed(TypedDict):
+    kind: Literal["shim"]
+    name: str
+
+
+class EngineBuilt(TypedDict):
+    kind: Literal["engine"]
+    stage: int
+    size: int
+    #: Whether some parameter is a placeholder between steps.
+    partitioned: bool
+    config: dict[str, Any]
+
+
+class Models(TypedDict):
+    """The models in training, as of the writes that follow."""
+
+    kind: Literal["models"]
+    #: Each from `Manifest.to_json`.
+    manifests: list[dict[str, Any]]
+
+
+class Wrote(TypedDict):
+    kind: Literal["wrote"]
+    path: str
+    line: tuple[str, int] | None
+
+
+class Made(TypedDict):
+    kind: Literal["made"]
+    folder: str
+
+
+class Moved(TypedDict):
+    kind: Literal["moved"]
+    source: str
+    target: str
+
+
+class Ran(TypedDict):
+    """Another program was given these paths, which did not exist."""
+
+    kind: Literal["ran"]
+    paths: list[str]
+    line: tuple[str, int] | None
+
+
+Event = Adaptation | Shimmed | EngineBuilt | Models | Wrote | Made | Moved | Ran
+
+
+class Happened(TypedDict):
+    kind: Literal["event"]
+    event: Event
+
+
+Order = TestOrder | ScriptOrder
+FromController = Setup | Order | Signal | Input | Start
+FromHost = Hello | Lost | Receipt | Spawned | Printed | Stopped | Exited | NotCollected | CannotFork
+FromChild = Progress | Began | Beat | Report | Warned | Quit | Done | Raised | Leaving | Happened
+Message = FromController | FromHost | FromChild

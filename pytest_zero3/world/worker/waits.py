@@ -1,0 +1,96 @@
+"""What the threads of a rank are waiting for, read from their stacks."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import re
+import sys
+import tempfile
+import threading
+from traceback import FrameSummary
+from typing import IO, Any
+
+from pytest_zero3.frames import is_users
+
+Frames = list[FrameSummary]
+
+_THREAD = re.compile(r"[Tt]hread 0x([0-9a-f]+)")
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_C10D = "torch/distributed/distributed_c10d.py"
+#: Libraries whose own threads may enter a collective, or run a callback that does.
+_COMMUNICATING = ("/torch/distributed/", "/torch/futures/", "/deepspeed/")
+#: The lines on which the standard library waits, with no timeout, for another thread.
+_PARKED = re.compile(r"^waiter\.acquire\(\)$|work_queue\.get\(block=True\)")
+
+
+def scratch_file() -> IO[bytes]:
+    """A file for `read_stacks`. On Linux it is in memory, so it works when the disk is full."""
+    if sys.platform == "linux":
+        return open(os.memfd_create("pytest-zero3 stacks"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
+
+
+def read_stacks(scratch: IO[bytes]) -> dict[int, Frames]:
+    """Each thread's stack, outermost frame first, as far as its innermost 100 frames.
+
+    Not from ``sys._current_frames``: with frame objects held by a second thread, torch operations
+    in the first fail at random on corrupted tensors. faulthandler makes no such objects.
+    """
+    scratch.seek(0)
+    scratch.truncate()
+    faulthandler.dump_traceback(scratch, all_threads=True)
+    scratch.seek(0)
+    return {
+        int(thread[1], 16): [
+            FrameSummary(file, int(line), name) for file, line, name in _FRAME.findall(part)[::-1]
+        ]
+        for part in scratch.read().decode("unicode_escape", "replace").split("\n\n")
+        if (thread := _THREAD.search(part))
+    }
+
+
+def show_work_waits(c10d: Any, _: list[str]) -> None:
+    """Give ``Work.wait`` a Python frame, which tells it from every other ``wait()`` in a stack."""
+    native = c10d.Work.wait
+
+    def until_peers_arrive(work: Any) -> Any:
+        __tracebackhide__ = True
+        return native(work)
+
+    def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        # Given a timeout, the wait ends by itself.
+        return native(work, *args, **kwargs) if args or kwargs else until_peers_arrive(work)
+
+    c10d.Work.wait = wait
+
+
+def collective(stack: Frames) -> str | None:
+    """The name of the collective in which this stack waits for other ranks, if it does."""
+    if not stack:
+        return None
+    on_work = (stack[-1].filename, stack[-1].name) == (__file__, "until_peers_arrive")
+    if not (on_work or stack[-1].filename.endswith(_C10D)):
+        return None
+    calls = (frame.name for frame in stack if frame.filename.endswith(_C10D))
+    name = next(calls, "an asynchronous collective")
+    # This one ends by itself, with an error that the test may be expecting.
+    return None if name == "monitored_barrier" else name
+
+
+def may_communicate(stack: Frames, thread: threading.Thread | None) -> bool:
+    """Whether a thread other than the main one might yet enter a collective on its own.
+
+    Two kinds cannot: one that only another thread can wake, such as a pool's idle worker, and the
+    housekeeping of a library that does not communicate, such as tqdm's monitor.
+    """
+    if not stack or _PARKED.search(stack[-1].line or ""):
+        return False
+    files = [frame.filename for frame in stack]
+    # A timer's stack does not show yet what it is going to call.
+    if code := getattr(getattr(thread, "function", None), "__code__", None):
+        files.append(code.co_filename)
+    if any(is_users(file) or any(part in file for part in _COMMUNICATING) for file in files):
+        return True
+    return not any("-packages/" in file for file in files)

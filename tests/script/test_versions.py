@@ -1,0 +1,102 @@
+import datetime
+
+import pytest
+from packaging.version import Version
+
+from pytest_zero3 import Zero3Error
+from pytest_zero3.script import stack, versions
+from pytest_zero3.stacks import index
+from pytest_zero3.stacks.spec import parse_overrides
+
+
+def read(text):
+    return {name: str(each.version) for name, each in versions.read(text).first.items()}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "peft==0.15.0\ntorch==2.6.0+cu124\n",
+        "Package Version\n------- -------\npeft    0.15.0  /src/peft\ntorch   2.6.0\n",
+        "Name: peft\nVersion: 0.15.0\nRequires: numpy\n---\nName: torch\n\nVersion: 2.6.0",
+        "peft  0.15.0  pypi_0  pypi\npytorch  2.6.0  py3.11_cuda12",
+        "- PEFT version: 0.15.0\n- PyTorch version (GPU?): 2.6.0+cu124 (True)",
+        "- `peft` version: 0.15.0\n- PyTorch version (accelerator?): 2.6.0 (CUDA)",
+        "peft info ........... 0.15.0, unknown\ntorch version ....... 2.6.0+cu124\n"
+        "deepspeed wheel compiled w. ...... torch 2.4, cuda 12.1",
+        f"peft 0.15.0 torch 2.6.0\ndeepspeed info {'.' * 200} unknown",
+        "With deepspeed zero3 on PEFT v0.15.0 and torch 2.6.0.",
+        "| peft | 0.15.0 |\n| **torch** | 2.6.0 |",
+        "peft 0.15.0 torch 2.6.0\n#- PyTorch Lightning Version (e.g., 1.5.0):",
+        'File "/lib/python3.11/site-packages/trl/x.py", line 4.2\npeft: 0.15.0, torch: 2.6.0',
+    ],
+)
+def test_every_form_says_the_same(text):
+    assert read(text) == {"peft": "0.15.0", "torch": "2.6.0"}
+
+
+def test_names_that_contain_other_names():
+    text = "sentence-transformers==3.0.1\npytorch_lightning==2.4.0\nlightning-utilities==0.11.9"
+    assert read(text) == {
+        "sentence-transformers": "3.0.1",
+        "pytorch-lightning": "2.4.0",
+        "lightning-utilities": "0.11.9",
+    }
+
+
+def test_lightnings_issue_form():
+    assert read("What version are you seeing the problem on?\n\nv2.0\n") == {"lightning": "2.0"}
+
+
+RELEASES = {
+    "peft": {"0.14.0": "2024-12-06", "0.15.0": "2025-03-19", "0.15.1": "2025-03-27"},
+    "transformers": {"4.48.0": "2025-01-10", "4.49.0": "2025-02-17"},
+}
+
+
+@pytest.fixture
+def choose(tmp_path, monkeypatch):
+    def releases(name):
+        days = RELEASES[name].items()
+        return [index.Release(Version(v), datetime.date.fromisoformat(d), False) for v, d in days]
+
+    class Builder:
+        def base(self, stack):
+            pass
+
+    def run(text, script="", overrides=()):
+        (report := tmp_path / "report.txt").write_text(text)
+        (tmp_path / "train.py").write_text(script)
+        said, overrides = [], parse_overrides(overrides)
+        made = stack.choose(None, report, overrides, tmp_path / "train.py", Builder(), said.append)
+        return {str(pin.requirement) for pin in made.pins}, str(made.date), "\n".join(said)
+
+    monkeypatch.setattr(index, "releases", releases)
+    return run
+
+
+def test_the_newest_release_dates_the_gaps(choose):
+    pins, date, _ = choose("peft 0.15.0, transformers 4.49.0\nwandb==0.1.0", "import trl, helper")
+    assert pins == {"peft==0.15.0", "transformers==4.49.0", "accelerate", "deepspeed", "trl"}
+    assert date == "2025-03-19"
+
+
+def test_conflicts_and_stand_ins_are_shown(choose):
+    pins, _, said = choose("peft 0.14.0\npeft 0.15.1\ntransformers 4.49.0.dev0\ndeepspeed 0.9.5")
+    assert {"peft==0.14.0", "transformers==4.48.0", "deepspeed==0.16.4"} < pins
+    assert "peft is 0.14.0 on line 1 and 0.15.1 on line 2" in said
+    assert "4.49.0.dev0 is no release, so 4.48.0 is used" in said
+    assert "deepspeed 0.9.5 is too old" in said
+
+
+def test_a_version_that_does_not_exist_is_named_and_can_be_replaced(choose):
+    text = "transformers 4.49.0\npeft 0.14.7"
+    with pytest.raises(Zero3Error, match=r"report\.txt:2: peft has no release 0\.14\.7"):
+        choose(text)
+    assert "transformers==4.49.0" in choose(text, overrides=["peft==0.14.0"])[0]
+
+
+def test_a_text_without_versions_says_so(choose):
+    pins, _, said = choose("some keys are missing")
+    assert not pins
+    assert "so the stack is 'installed'" in said
