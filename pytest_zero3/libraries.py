@@ -45,7 +45,7 @@ def is_prerelease(requirement: str) -> bool:
 
 
 def lack(requirement: str) -> str | None:
-    """What is wrong and the command that mends it, or None where the requirement is met."""
+    """Say what is missing and how to install it, or return None if the requirement is met."""
     if satisfied(requirement):
         return None
     found = version(Requirement(requirement).name)

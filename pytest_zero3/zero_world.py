@@ -22,7 +22,7 @@ Config = Mapping[str, Any]
 
 
 class ZeroWorld:
-    """Every method but ``config`` is collective: call it on all ranks.
+    """One rank's view of its world. Every method but ``config`` must be called on all ranks.
 
     The framework helpers take the framework's own keyword arguments, and ``config=`` for a
     DeepSpeed config other than ``self.config()``.

@@ -46,5 +46,5 @@ jobs:
           PYTEST: pytest==${{ matrix.pytest }}.*
         run: |
           .venv/bin/pip install --quiet ".[all]" "$PYTEST" pytest-cov pytest-timeout pytest-xdist
-          .venv/bin/python -m pytest tests/world tests/session tests/cli/test_run.py \
+          .venv/bin/python -m pytest tests/world tests/plugin tests/cli/test_run.py \
             pytest_zero3/suite/test_reports.py

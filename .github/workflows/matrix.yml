@@ -56,6 +56,7 @@ jobs:
           python-version: "3.11"
       - run: bash .github/scripts/install.sh .venv
       - run: .venv/bin/python -m pytest examples
+      - run: .venv/bin/zero3 matrix -- tests/patching/test_targets.py
 
   grid:
     needs: run

@@ -1,4 +1,4 @@
-"""Classify on candidates: each is probed at most once, shown, and logged."""
+"""Calls each release or commit good, bad or unknown. Each is probed at most once, and logged."""
 
 from __future__ import annotations
 
@@ -22,7 +22,11 @@ class Classify(Protocol):
 
 
 class Classifier:
-    """`check_ends` learns what the fault looks like. After that, call it with any candidate."""
+    """Classifies candidates. Call `check_ends` first, which learns what the fault looks like.
+
+    ``run`` probes one candidate. A candidate is good after ``repeat`` passes. Where ``pattern`` is
+    given, it decides whether a failure is the fault.
+    """
 
     def __init__(
         self,
@@ -53,7 +57,7 @@ class Classifier:
         raise disagreement(self._package, (name_of(ends.good), name_of(ends.bad)), good, bad[-1])
 
     def __call__(self, candidate: Candidate, steps_left: int | None = None) -> Label:
-        """Bad as soon as the fault shows, and good only if every run passes."""
+        """Classify a candidate: bad as soon as the fault shows, and good only if every run passes."""
         assert self._fault
         if known := self._verdicts.get(id_of(candidate)):
             return known

@@ -67,7 +67,7 @@ class Driver:
     def _between_tags(
         self, repository: Repository, verdicts: dict[Version, str], first: str
     ) -> None:
-        """Search between the closest probed releases that have tags, as the ends do."""
+        """Search the commits between the closest good and bad releases that have tags."""
         package = self._result.package
         tags = {v: sha for v in verdicts if (sha := repository.tagged(package, v))}
         chosen = {
@@ -101,7 +101,10 @@ class Driver:
         self._result.conclusive = False
 
     def _commits(self, ends: dict[str, str], first: str) -> dict[str, list[str]]:
-        """`first` is the verdict of the end that seems newer; the history has the last word."""
+        """Search the commits between the ends, and return the graph that was searched.
+
+        `first` is the label of the end that seems newer. The history overrides it if they disagree.
+        """
         repository = self._repository
         assert repository
         bases = repository.merge_bases(*ends.values())

@@ -25,7 +25,7 @@ def id_of(candidate: Candidate) -> str:
 
 @dataclass(frozen=True)
 class Ends:
-    """Both are releases, or both are commits."""
+    """The two ends of a search. Both are releases, or both are commits."""
 
     good: Candidate
     bad: Candidate

@@ -17,7 +17,9 @@ FORMAT_VERSION = 1
 
 
 class Log:
-    """`search` names everything that a run depends on, so only the same search resumes.
+    """The log file of one search, locked while it is open.
+
+    `search` is a digest of everything that a run depends on, so only the same search resumes.
 
     `earlier` holds its runs since it last began. A search that ended begins anew.
     """
@@ -79,7 +81,7 @@ class Log:
 
 
 def _parse(line: str) -> dict[str, Any]:
-    """A line that a crash cut short counts for nothing."""
+    """Parse one line. A line that a crash cut short gives an empty entry."""
     try:
         entry = json.loads(line)
     except ValueError:

@@ -22,7 +22,7 @@ from pytest_zero3.stacks.spec import BuildError, Override, Stack
 
 
 class Prober:
-    """The stack is resolved once. Each candidate is then a layer over that same environment."""
+    """Installs and runs candidates. The stack is resolved once, and each is a layer over it."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Prober:
         self.environment = builder.override(self._base, self._overrides)
 
     def run(self, candidate: Candidate) -> Observation:
-        """Raises `BuildError` where the candidate cannot be installed."""
+        """Install the candidate and run the subject. Raises `BuildError` if it cannot be installed."""
         start = time.monotonic()
         environment = self._install(candidate)
         seen = self._subject.observe(environment, self._package, self._console)

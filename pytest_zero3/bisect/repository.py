@@ -103,7 +103,7 @@ class Repository:
         return {sha: parents for sha, *parents in map(str.split, lines.splitlines())}
 
     def pull_request(self, commit: Commit, tip: str) -> int | None:
-        """From its subject, or from the merge that brought it into the history of `tip`."""
+        """Find a commit's pull request, in its subject or in the merge that brought it into `tip`."""
         if match := _MERGED.search(commit.subject) or _SQUASHED.search(commit.subject):
             return int(match[1])
         span = f"{commit.sha}..{tip}"
@@ -144,7 +144,7 @@ class Repository:
         return edits
 
     def web_address(self) -> str | None:
-        """Its page on GitHub. In a fork, pull requests are those of ``upstream``."""
+        """The repository's page on GitHub. In a fork, that is the page of ``upstream``."""
         for remote in ("upstream", "origin"):
             url = self._try("config", "--get", f"remote.{remote}.url") or ""
             if match := re.search(r"[/@]github\.com[:/]([\w.-]+/[\w.-]+?)(?:\.git)?/?$", url):
@@ -152,7 +152,9 @@ class Repository:
         return None
 
     def check_out(self, sha: str, folder: Path) -> Path:
-        """A clone rather than an archive, as some projects take their version from the tags."""
+        """Check a commit out into `folder`. It is a clone, as some projects read their version from
+        tags.
+        """
         git(folder.parent, "clone", "--quiet", "--shared", "--no-checkout", self._objects, folder)
         git(folder, "checkout", "--quiet", "--detach", sha)
         if (folder / ".gitmodules").exists():

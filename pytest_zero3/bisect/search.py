@@ -36,7 +36,7 @@ class Search(Generic[Node]):
 
     @property
     def suspects(self) -> list[Node]:
-        """Parents first. The last is the earliest that is known to have the change."""
+        """The nodes that may have brought the change, parents first. The last is known to have it."""
         return [node for node, bit in self._position.items() if self._suspects >> bit & 1]
 
     @property
@@ -45,7 +45,7 @@ class Search(Generic[Node]):
         return sum(node not in self._unknown for node in self.suspects[:-1]).bit_length()
 
     def record(self, node: Node, changed: bool | None) -> None:
-        """None: the node could not be tested."""
+        """Record whether a node has the change. None means that it could not be tested."""
         if changed is None:
             self._unknown.add(node)
         elif changed:

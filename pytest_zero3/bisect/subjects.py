@@ -28,7 +28,7 @@ _MESSAGE_LIMIT = 4000
 
 class Subject(Protocol):
     def fingerprint(self) -> str:
-        """A digest that changes when it is edited, so that a log of the old one is not believed."""
+        """A digest of the subject's arguments and files, so that an edit starts a new log."""
 
     def observe(self, environment: Environment, package: str, console: Console) -> Observation:
         """Run it once. ``package`` is the one that is varied."""

@@ -93,7 +93,7 @@ class Regression:
         return cls(tests, pattern, all(run.imported for run in good)) if tests else None
 
     def classify(self, run: Observation) -> tuple[Label, str]:
-        """The verdict, and for unknown the reason."""
+        """Return the run's label and, if that is unknown, the reason."""
         if run.problem:
             return "unknown", run.problem
         found = {name: run.tests.get(name, Outcome("did not run")) for name in self.tests}

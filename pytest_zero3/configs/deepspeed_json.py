@@ -27,8 +27,17 @@ def parse(text: str) -> dict[str, Any]:
     text = re.sub(r'("(?:[^"\\\n]|\\.)*")|[\u201c\u201d]', lambda match: match[1] or '"', text)
     text = _PYTHON_WORD.sub(lambda match: _JSON_WORDS.get(match[1], match[0]), text)
     text = _LABEL.sub(r"\1", text).rstrip().removesuffix(",")
+
+    def checked(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        # hjson takes a bare word for a string that runs to the end of the line, comma and all.
+        for key, value in pairs:
+            is_bare = isinstance(value, str) and re.fullmatch(r"[^\s\"']+,", value)
+            if is_bare and not re.search(f"{re.escape(value)}[\"']", text):
+                raise ValueError(f"the value of {key!r}, {value[:-1]}, is no number or string")
+        return pasted.unique(pairs)
+
     try:
-        config = hjson.loads(text, object_pairs_hook=pasted.unique)
+        config = hjson.loads(text, object_pairs_hook=checked)
     except hjson.HjsonDecodeError as error:
         raise ValueError(f"line {error.lineno}, column {error.colno}: {error.msg}") from None
     except IndexError:  # hjson's, where the text ends inside a comment or a string

@@ -58,7 +58,7 @@ def mismatch(engine: EngineFacts, stage: int, size: int) -> str | None:
 
 
 def verify_any(stage: int) -> None:
-    """A test may build other engines to compare with, but one must be what its id says."""
+    """Fail if the test built engines and none has this stage and the world's size."""
     __tracebackhide__ = True
     problems = [mismatch(engine, stage, int(os.environ["WORLD_SIZE"])) for engine in _built]
     if not _built and (state := sys.modules.get("accelerate.state")):

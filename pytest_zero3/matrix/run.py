@@ -28,7 +28,7 @@ def command(stack: Stack, overrides: Sequence[str], args: Sequence[str]) -> str:
 
 
 def pending(stack: Stack, overrides: Sequence[Override], args: Sequence[str]) -> StackResult:
-    """The result of a stack whose turn has not come, as it is saved if the run is cut short."""
+    """The result to save for a stack that has not run yet, in case the run is interrupted."""
     texts = [plain(override.text) for override in overrides]
     return StackResult(
         name=stack.name,
@@ -49,7 +49,10 @@ def run_stack(
     console: Console,
     echo: bool = False,
 ) -> StackResult:
-    """Whatever goes wrong with this stack is in the result, so that the others still run."""
+    """Build a stack and run the tests in it. Errors go into the result, so other stacks still run.
+
+    ``args`` are for pytest. With ``echo``, its output is shown.
+    """
     result = pending(stack, overrides, args)
     try:
         environment = builder.build(stack, overrides)
@@ -83,7 +86,7 @@ def run_stack(
 
 
 def narrow(args: Sequence[str], test: dict[str, Any]) -> list[str]:
-    """`args`, choosing this test alone, and showing its failure even if that is expected."""
+    """Change `args` to select this test alone, and to show its failure even if that is expected."""
     path, bracket, parameters = test["nodeid"].partition("[")
     name = path.rpartition("::")[2]
     # -k can spell only these characters.

@@ -16,7 +16,10 @@ _FAILURES = 20
 
 
 def render(results: Sequence[StackResult], width: int = 100, color: bool = False) -> str:
-    """Cells are words under the stacks' names or, if that is too wide, letters under numbers."""
+    """Render the grid, each stack's summary and the failures.
+
+    Cells are words. If those do not fit in ``width``, they are letters and the stacks are numbered.
+    """
     grid = Grid(results)
     shown, folded = grid.split(_ROWS)
     lines = []

@@ -114,7 +114,7 @@ def _random_spans(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _spellings(secret: str) -> set[str]:
-    """As it looks in JSON, in Python's repr, in a shell's quotes and in a URL, and in parts."""
+    """The ways that a secret may be written: in JSON, a repr, shell quotes or a URL, or by line."""
     forms = {secret, unquote(secret), quote(secret, safe="", errors="replace")}
     forms |= {json.dumps(secret)[1:-1], repr(secret)[1:-1], secret.replace("'", "'\"'\"'")}
     with contextlib.suppress(ValueError):
@@ -124,7 +124,7 @@ def _spellings(secret: str) -> set[str]:
 
 
 def read_sources(names: Iterable[str | Path]) -> list[str]:
-    """The text of those that are small files, such as a script and the configs that it is given."""
+    """Read those of ``names`` that are small files, and the files where tokens are kept."""
     paths = [str(name).rpartition("=")[2] for name in names]
     home = os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface")
     return [
@@ -137,7 +137,7 @@ def read_sources(names: Iterable[str | Path]) -> list[str]:
 
 
 class Scrubber:
-    """Call it on each text. It learns secrets from the environment and from its arguments.
+    """A function that takes the secrets out of a text.
 
     ``words`` is a command line, and ``sources`` are any other texts that the run has seen.
     """

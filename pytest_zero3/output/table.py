@@ -14,7 +14,7 @@ _UNLIMITED = 100_000
 
 
 def to_lines(texts: Iterable[Text | Table], color: bool = False) -> list[str]:
-    """Render them, with terminal codes only if ``color`` is set."""
+    """Render rich's texts and tables as lines, with terminal codes only if ``color`` is set."""
     file = io.StringIO()
     console = Console(
         file=file, width=_UNLIMITED, height=1, color_system="standard" if color else None

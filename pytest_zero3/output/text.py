@@ -14,7 +14,7 @@ def without_control_codes(text: str) -> str:
 
 
 def plain(text: str) -> str:
-    """Without control codes, and without the password or token in any web address."""
+    """Remove control codes, and the password or token of any web address."""
     return re.sub(r"(https?://)[^/\s@]+@", r"\1", without_control_codes(text))
 
 
@@ -28,7 +28,7 @@ def command_line(words: Iterable[str]) -> str:
 
 
 def markdown_text(text: str) -> str:
-    """One line that shows as it is, also inside a table."""
+    """Escape text as one line of Markdown that shows as it is, also inside a table."""
     line = " ".join(plain(text).split())
     # An underscore inside a word starts no emphasis, and scenario names are full of them.
     return re.sub(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
@@ -41,14 +41,14 @@ def markdown_block(text: str, language: str = "") -> str:
 
 
 def markdown_table(header: Iterable[str], rows: Iterable[Iterable[str]], align: str = "---") -> str:
-    """The cells are Markdown already. `align` is for every column but the first."""
+    """Make a table of cells that are Markdown already. `align` is for all columns but the first."""
     head = list(header)
     lines = [head, ["---", *[align] * (len(head) - 1)], *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def web_link(url: object) -> str | None:
-    """`url`, if it is a web address that can stand in a link as it is."""
+    """Return `url` if it is a web address that is safe in a link, and otherwise None."""
     return str(url) if re.fullmatch(r"https?://[\w./#?=&%:+~-]+", str(url)) else None
 
 

@@ -136,7 +136,7 @@ def _function_of(item: Any) -> str:
 
 
 def serve_warm(controller: Channel, setup: Setup) -> None:
-    """Be a warm host: collect once, then fork a child for each test."""
+    """Run a warm host: collect once, then fork a child for each test."""
 
     def serve(collector: Collector) -> None:
         while order := next_order(controller):

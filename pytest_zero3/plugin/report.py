@@ -26,7 +26,7 @@ def _outcome(report: pytest.TestReport) -> str:
 
 
 class SessionResults:
-    """Give it every report with `add`, and then ask for `as_json`."""
+    """Gathers a session's results. Give it every report with `add`, then call `as_json`."""
 
     def __init__(self) -> None:
         self.tests: dict[str, dict[str, Any]] = {}

@@ -36,7 +36,10 @@ def returncode(record: RankRecord) -> int:
 
 
 def failure_of(name: str, result: JobResult, refusals: Sequence[str]) -> Failure | None:
-    """``name`` is the script's, and ``refusals`` are the things that it was kept from doing."""
+    """Describe how the script called ``name`` failed, or return None if it did not.
+
+    ``refusals`` are the things that it was kept from doing. Any of them is a failure.
+    """
     failure = _own_failure(name, result)
     if not refusals:
         return failure

@@ -1,4 +1,4 @@
-"""The stack that a report's versions describe, with the gaps filled as of its day."""
+"""Builds the stack for a report's versions. Those that it does not name are taken from its date."""
 
 from __future__ import annotations
 

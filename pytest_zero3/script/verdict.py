@@ -25,7 +25,7 @@ class Verdict:
 
 
 def decide(failure: Failure | None, saved: Sequence[SavedWeights], doubt: str | None) -> Verdict:
-    """``doubt`` is why whole weights would prove nothing about ZeRO, if there is a reason."""
+    """Reach the verdict. ``doubt`` is why whole weights would prove nothing about ZeRO, if so."""
     if failure:
         error = AssertionError(failure.text)
         if failure.could_not_run:

@@ -54,7 +54,7 @@ class Parsed:
 
 
 def parse(args: Sequence[str], environment: Environment | None = None) -> Parsed:
-    """As the pytest of ``environment`` reads them, with its plugins. The default is our own."""
+    """Parse them with the pytest and plugins of ``environment``, by default the installed ones."""
     if not args:
         return Parsed()
     python, variables = sys.executable, {}

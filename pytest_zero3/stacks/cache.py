@@ -37,7 +37,7 @@ def _locked(folder: Path, mode: int) -> Iterator[None]:
 
 
 class Cache:
-    """Use it as a context manager: while any process is inside, `clean` refuses.
+    """The cache folder. Use it as a context manager: while any process is inside, `clean` refuses.
 
     Everything lives in one subfolder of ours, so that cleaning cannot touch what else the user
     keeps in the folder they chose.
@@ -79,13 +79,15 @@ class Cache:
 
     @contextmanager
     def _drafts(self) -> Iterator[Path]:
-        """The folder of scratch folders, in which nobody else makes or clears one meanwhile."""
+        """Lock the parent of all scratch folders, so that nobody else makes or clears one
+        meanwhile.
+        """
         (drafts := self.root / "tmp").mkdir(parents=True, exist_ok=True)
         with _locked(drafts, fcntl.LOCK_EX):
             yield drafts
 
     def _clear_abandoned_drafts(self) -> None:
-        """A scratch folder is locked while in use, so one without a lock is a killed process's."""
+        """Remove the scratch folders of killed processes. One that is in use is locked."""
         with self._drafts() as drafts:
             for draft in drafts.iterdir():
                 with suppress(OSError), _locked(draft, fcntl.LOCK_EX | fcntl.LOCK_NB):

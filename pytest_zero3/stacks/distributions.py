@@ -39,14 +39,14 @@ class Distribution:
 
     @cached_property
     def files(self) -> dict[str, str]:
-        """Path below `site` to hash. Much faster than importlib's list, which matters for torch."""
+        """The hash of each file, by its path below `site`. importlib's list is too slow for torch."""
         if record := self._metadata.read_text("RECORD"):
             return {row[0]: row[1] for row in csv.reader(record.splitlines()) if len(row) > 1}
         names = (self._metadata.read_text("top_level.txt") or self.name.replace("-", "_")).split()
         return {f"{name}{suffix}": "" for name in names for suffix in ("", ".py")}
 
     def top_level(self) -> set[str]:
-        """Its files and folders directly in `site`."""
+        """The names of the files and folders that it installs directly in `site`."""
         names = {path.partition("/")[0] for path in self.files} - {"..", "", "__pycache__"}
         return {name for name in names if (self.site / name).exists()} | {self.info.name}
 
@@ -83,7 +83,7 @@ def applicable(lines: Iterable[str], extra: str = "") -> list[Requirement]:
 
 
 def scan(folders: Iterable[Path]) -> dict[str, Distribution]:
-    """By name. As in an import, the first folder wins."""
+    """Find the distributions in these folders, by name. As in an import, the first folder wins."""
     found: dict[str, Distribution] = {}
     for folder in folders:
         for info in sorted([*folder.glob("*.dist-info"), *folder.glob("*.egg-info")]):
@@ -104,7 +104,7 @@ def installed_here() -> dict[str, Distribution]:
 
 
 def closure(name: str, installed: Mapping[str, Distribution]) -> dict[str, Distribution]:
-    """`name` and all that it needs, as far as they are installed."""
+    """The distribution `name` and all that it requires, as far as they are installed."""
     found: dict[str, Distribution] = {}
     seen = set()
     pending = [(name, "")]

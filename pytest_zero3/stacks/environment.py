@@ -55,7 +55,7 @@ class Environment:
         return {module: name for name in names for module in self.installed[name].modules()}
 
     def variables(self) -> dict[str, str]:
-        """What a process needs on top of ours, to run in this environment alone."""
+        """The variables that make a process use this environment and no other."""
         return {
             "PATH": f"{self.python.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
             "VIRTUAL_ENV": str(self.root),
@@ -73,7 +73,7 @@ class Environment:
         ]
 
     def notes(self) -> list[str]:
-        """What the overrides did besides the obvious."""
+        """Sentences about other packages that the overrides changed or left unsatisfied."""
         forced = self.describe_forced()
         return [*([f"--with also forced {', '.join(forced)}"] if forced else []), *self.unmet()]
 
@@ -129,7 +129,7 @@ class Builder:
     def override(self, base: Environment, overrides: Sequence[Override]) -> Environment:
         if not overrides:
             return base
-        # As on any command line, the last word on a package wins.
+        # As on any command line, the last override of a package wins.
         chosen = {(pin := self._pin(override)).name: (pin, override) for override in overrides}
         pins = [pin for pin, _ in chosen.values()]
 
@@ -166,7 +166,7 @@ class Builder:
         return replace(result, changes=changes, forced=tuple(sorted(lines.keys() - chosen.keys())))
 
     def freeze(self, base: Environment, overrides: Sequence[Override]) -> list[Override]:
-        """`overrides` as they resolve now, so that a new release or an edit cannot move them."""
+        """Pin `overrides` as they resolve now, so that a new release or an edit cannot change them."""
         installed = self.override(base, overrides).versions
         frozen = []
         for override in overrides:
@@ -253,7 +253,7 @@ def _is_past(date: datetime.date | None) -> bool:
 
 
 def _is_exact(override: Override) -> bool:
-    """Whether it means the same code tomorrow. A path does, as its wheel is named by content."""
+    """Whether an override will mean the same code tomorrow. A path's wheel is named by content."""
     return isinstance(override.target, Path) or any(
         specifier.operator in ("==", "===") and "*" not in specifier.version
         for specifier in override.target.specifier

@@ -31,7 +31,7 @@ class _Number(str):
 
 
 def shipped_files() -> dict[str, Path]:
-    """By name. The folder is inside the package in a wheel, and beside it in a checkout."""
+    """The shipped matrix files, by name. They are in the package in a wheel, else beside it."""
     package = Path(__file__).resolve().parents[1]
     folder = package / "matrices"
     if not folder.is_dir():
@@ -133,7 +133,7 @@ def _read(path: Path, source: str, argument: str | None) -> list[Stack]:
 
 
 def _fill(stack: Stack, table: dict[str, Any], where: str) -> Stack:
-    """`stack`, with what `table` says laid over it."""
+    """Return `stack` with the keys of `table` replacing or adding to its own."""
     for key in ("description", "select"):
         if not isinstance(table.get(key, ""), str):
             raise Zero3Error(f"{where}{key} must be text in quotes")

@@ -13,7 +13,7 @@ _DROPPED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT
 
 
 class GitError(BuildError):
-    """git ran, and said no."""
+    """git failed, or is not installed."""
 
 
 def git(folder: Path, *args: str | Path) -> str:

@@ -28,7 +28,7 @@ class Release:
 
 
 def releases(name: str) -> list[Release]:
-    """Those that this Python can install, oldest version first, from the indexes that uv uses."""
+    """List the releases that this Python can install, oldest first, from the indexes that uv uses."""
     settings = uv.index_settings()
     extra = f"{settings.get('UV_INDEX', '')} {settings.get('UV_EXTRA_INDEX_URL', '')}".split()
     default = settings.get("UV_DEFAULT_INDEX") or settings.get("UV_INDEX_URL")
@@ -95,7 +95,7 @@ def _fetch(name: str, indexes: tuple[str, ...], links: tuple[str, ...]) -> list[
 
 
 def _check(answer: Any) -> None:
-    """Of an index's errors, only "not found" says anything about a package."""
+    """Raise if the index answered with an error other than "not found"."""
     status, place = f"{answer.status_code} {answer.reason_phrase}", plain(str(answer.url))
     if answer.status_code in (401, 403):
         raise NetworkError(f"the index at {place} {uv.needs_password(status)}")

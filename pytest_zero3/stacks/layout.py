@@ -23,14 +23,20 @@ def site_packages(root: Path) -> Path:
 
 
 def links(root: Path) -> Path:
-    """Apart from site-packages, where an uninstall would delete the files behind a link."""
+    """The folder of links to inherited packages.
+
+    It is apart from site-packages, where an uninstall would delete the files behind a link.
+    """
     return root / "links"
 
 
 def create(
     root: Path, lines: Iterable[str], inherited: Iterable[Distribution], cache: Cache
 ) -> None:
-    """Nothing here records the path of `root`, so the folder can be renamed afterwards."""
+    """Create an environment with the requirements in `lines` and links to the `inherited` packages.
+
+    Nothing records the path of `root`, so the folder can be renamed afterwards.
+    """
     work = root.parent
     uv.run("venv", "--relocatable", "--no-project", "--python", sys.executable, root, cwd=work)
     if text := "\n".join(lines):

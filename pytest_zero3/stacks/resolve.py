@@ -1,4 +1,4 @@
-"""From pins and a date to exact versions, and from overrides to the few that must change."""
+"""Resolves a stack's pins and date, and any overrides, to exact versions with uv."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-#: These run the tests, so they keep the host's versions whatever the date.
+#: These run the tests, so they keep the installed versions whatever the date.
 _TOOLS = ("pytest", "hypothesis")
 
 
@@ -35,7 +35,7 @@ class Lock:
 
 
 def plugin_requirements(here: Mapping[str, Distribution]) -> list[Requirement]:
-    """What the plugin needs in a stack, but for torch."""
+    """The plugin's requirements, which every stack needs. torch is shared, and so left out."""
     if PLUGIN not in here:
         raise BuildError(f"{PLUGIN} is not installed, so no stack can load it; pip install it")
     requirements = here[PLUGIN].requirements()
@@ -52,7 +52,10 @@ def plugin_requirements(here: Mapping[str, Distribution]) -> list[Requirement]:
 
 
 def resolve_stack(stack: Stack, here: Mapping[str, Distribution], cache: Cache) -> Lock:
-    """Resolve as of the date, then add the tools and raise only what they or torch need raised."""
+    """Resolve a stack as of its date, then add pytest and Hypothesis in the installed versions.
+
+    A package is raised past the date only where those or the shared torch require it.
+    """
     pinned = {pin.name for pin in stack.pins}
     own_torch = "torch" in pinned
     if not own_torch and "torch" not in {*here, *stack.without}:
@@ -107,7 +110,7 @@ def resolve_overrides(
     late: Collection[str],
     without: Collection[str],
 ) -> dict[str, str]:
-    """The lock lines to lay over `base`: `pins`, and whatever their own requirements force.
+    """Resolve `pins` over the packages of `base`, and return the lock lines that differ from it.
 
     What other packages ask of an overridden one is ignored. A package that cannot live with a
     forced one, as datasets with another huggingface_hub, moves too.
@@ -147,7 +150,7 @@ def resolve_overrides(
 
 
 class _BadPin(BuildError):
-    """The message already names the file and the key."""
+    """A pin that no release meets. The message already names the file and the key."""
 
 
 def release_date(pin: Pin) -> datetime.date | None:
@@ -163,7 +166,7 @@ def release_date(pin: Pin) -> datetime.date | None:
 
 
 def known_date(pin: Pin) -> datetime.date | None:
-    """`release_date`, but leaving it to uv to refuse: it may be set up with further indexes."""
+    """Like `release_date`, but never raises: uv may know further indexes, so it decides."""
     try:
         return release_date(pin)
     except BuildError:
@@ -171,7 +174,7 @@ def known_date(pin: Pin) -> datetime.date | None:
 
 
 def blame(error: BuildError, pins: Iterable[Pin], fallback: str) -> BuildError:
-    """`error`, led by the file and keys of the pins that it mentions."""
+    """Prefix `error` with the file and keys of the pins that it mentions, or else with `fallback`."""
     words = {canonicalize_name(word.strip(".")) for word in re.findall(r"[\w.-]+", str(error))}
     origins = [pin.origin for pin in pins if pin.name in words] or [fallback]
     file = origins[0].partition(": ")[0] + ": "
@@ -191,7 +194,11 @@ def _compile(
     force: Iterable[str] = (),
     lowest: bool = False,
 ) -> dict[str, str]:
-    """One ``uv pip compile``. `force` replaces what any package asks of the same name."""
+    """Run ``uv pip compile`` once, and return a lock line for each package.
+
+    `absent` packages are kept out, and `undated` ones may be newer than `date`. uv keeps the
+    `prefer` versions where it can. `force` replaces what any package asks of the same name.
+    """
     never = [f"{name}; sys_platform == 'never'" for name in sorted(absent)]
     options = ["--resolution=lowest-direct"] if lowest else []
     if date:

@@ -45,7 +45,7 @@ class PytestRun:
         return list(self.report["tests"]) if self.report else []
 
     def problem(self) -> str | None:
-        """Why the outcomes of its tests are not the whole story, if they are not."""
+        """Why the tests' outcomes give no verdict on the stack, or None if they do."""
         if self.strays:
             return "; ".join(self.strays)
         for error in self.report["collection_errors"] if self.report else ():

@@ -38,7 +38,7 @@ class Pin:
 
 @dataclass(frozen=True)
 class Stack:
-    """Pins, and the last day whose releases may fill in the rest."""
+    """A set of library versions: pins, and the last day whose releases may fill in the rest."""
 
     name: str
     pins: tuple[Pin, ...] = ()

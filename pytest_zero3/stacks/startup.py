@@ -36,7 +36,7 @@ def _path_hook(path: str) -> machinery.FileFinder:
     if not (os.path.realpath(path).startswith(_ENVIRONMENTS) and os.path.isdir(path)):
         raise ImportError("not a folder of a stack")
     if path == _LINKS:
-        raise ImportError("its entries may belong to the host")
+        raise ImportError("its entries may be the user's own")
     return machinery.FileFinder(
         path,
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),

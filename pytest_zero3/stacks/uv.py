@@ -63,7 +63,7 @@ def _own_settings() -> dict[str, Any]:
 
 
 def index_settings() -> dict[str, str]:
-    """All that says where packages come from, under the names of uv's variables.
+    """The settings that say where packages come from, under the names of uv's variables.
 
     pip's index stands in for uv's. ``uv.toml`` holds the rest of that file, for cache keys.
     """
@@ -91,7 +91,7 @@ def _executable() -> str:
 
 
 def run(*args: str | Path, cwd: Path) -> None:
-    """`cwd` is a folder of ours, so that the settings of the user's project do not apply."""
+    """Run uv, and raise `BuildError` if it fails. `cwd` must be a scratch folder."""
     environ = {name: value for name, value in os.environ.items() if name not in _DROPPED}
     (cwd / "uv.toml").touch()  # uv looks no further up, where a project of the user's may be
     done = subprocess.run(
@@ -118,7 +118,7 @@ def run(*args: str | Path, cwd: Path) -> None:
 
 
 def _gist(output: str) -> str:
-    """uv's chain of causes, and the last words of a build backend that it quotes."""
+    """Shorten uv's output to its chain of causes and the last line of any build backend."""
     start = re.search(r"^\s*(error:|\u00d7)", output, re.MULTILINE)
     text = re.split(r"\n\s*(?:hint|help):", output[start.end() if start else 0 :])[0]
     causes, *quoted = re.split(r"\[std(?:out|err)\]", text)

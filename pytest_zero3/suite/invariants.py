@@ -71,11 +71,11 @@ def check_save(case: Case) -> None:
     live = outputs(trained.model, world.device)
     unsharded = case.new_folder()
     with case.without_zero():
-        twin = _like(trained.model, recipe.twin(case), world.device)
-        assert not torch.equal(outputs(twin, world.device), live), "training changed no output"
-        twin.load_state_dict(dict(truth), strict=False)
+        copy = _like(trained.model, recipe.twin(case), world.device)
+        assert not torch.equal(outputs(copy, world.device), live), "training changed no output"
+        copy.load_state_dict(dict(truth), strict=False)
         if world.rank == 0:
-            recipe.save_like(twin, saved, unsharded)
+            recipe.save_like(copy, saved, unsharded)
         world.barrier()
         assert_same_weights(saved, unsharded)
 

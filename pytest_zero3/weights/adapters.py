@@ -184,7 +184,7 @@ def _bias_keys(
 def _embedding_keys(
     model: Any, config: Any, adapter: str, modules: dict[str, Any], state: Identities
 ) -> Iterator[Entry]:
-    """Embeddings may always be saved. They must be if resized, or if the adapter targets them."""
+    """Yield the embeddings' keys. They are optional, unless resized or targeted by the adapter."""
     layers = []
     for getter in ("get_input_embeddings", "get_output_embeddings"):
         try:

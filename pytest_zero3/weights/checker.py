@@ -25,7 +25,7 @@ _MISNAMED = {"key-prefix", "wrapper-name-in-keys", "adapter-name-in-keys"}
 
 @dataclass
 class CheckResult:
-    """The verdict on one set of weights. With ``error`` set there is none."""
+    """What was found in one set of weights. Where ``error`` is set, there is no verdict."""
 
     path: Path | None
     findings: list[Finding] = field(default_factory=list)
@@ -71,7 +71,11 @@ class Checker:
     def result(
         self, found: Checkpoint, adapter: str | None = None, *, compare: bool, needed: bool
     ) -> CheckResult | None:
-        """None for a file that holds something other than weights, unless they are ``needed``."""
+        """Check one set of weights, against the reference's ``adapter`` or model if ``compare`` is
+        set.
+
+        A file that holds something other than weights gives None, or a finding if it is ``needed``.
+        """
         try:
             result = self._check(found.read(), adapter, compare=compare)
         except Damaged as damage:
@@ -103,7 +107,10 @@ class Checker:
     def _alone(
         self, weights: Weights, known: list[Finding], paired: Iterable[str] = ()
     ) -> list[Finding]:
-        """``known``, and what the weights and their config show beyond it."""
+        """Add to the ``known`` findings those that need no reference, without repeating a key.
+
+        The ``paired`` keys have the reference's shapes, so their shapes are not questioned.
+        """
         truth = self.reference.whole.specs if self.reference and not self._is_void() else {}
         vouched = {k for k, s in weights.specs.items() if k in truth and truth[k].shape == s.shape}
         more = check_shapes(weights, vouched.union(paired))

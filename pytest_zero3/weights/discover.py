@@ -84,7 +84,7 @@ class Checkpoint:
 
 
 class NothingSaved(Zero3Error):
-    """No weights are at the path. The command calls that misuse; an assertion fails on it."""
+    """No weights are at the path. That is misuse for the command, and a failure for an assertion."""
 
     def __init__(self, path: Path, problem: str) -> None:
         super().__init__(*refuse(path, f"{problem}; give a checkpoint's file or folder").args)
@@ -181,7 +181,7 @@ def _in_folder(folder: Path, files: list[str]) -> list[Checkpoint]:
 
 
 def _promised(folder: Path, files: list[str], found: list[Checkpoint]) -> Iterator[Checkpoint]:
-    """Weights that the folder's other files say should be there, and are not."""
+    """Yield the weights that are missing although the folder's other files refer to them."""
     has_adapter = any(each.is_adapter and each.folder == folder for each in found)
     if not has_adapter and _has_setting(folder / "adapter_config.json", "peft_type"):
         message = "there is an adapter_config.json but no adapter"
@@ -203,7 +203,7 @@ def _promised(folder: Path, files: list[str], found: list[Checkpoint]) -> Iterat
 
 
 def _is_unfinished_export(folder: Path, found: list[Checkpoint]) -> bool:
-    """Whether a final save got as far as the model's config, which a run's own config is not."""
+    """Whether a final save wrote the model's config.json and then no weights beside it."""
     below = [each.folder.relative_to(folder).parts[:1] for each in found]
     if not all(parts and parts[0].startswith("checkpoint-") for parts in below):
         return False
@@ -212,7 +212,7 @@ def _is_unfinished_export(folder: Path, found: list[Checkpoint]) -> bool:
 
 
 def _has_setting(file: Path, name: str) -> bool:
-    """Other tools write files of the same names, so a setting must show whose this one is."""
+    """Whether a JSON file has this key. Other tools write files of the same names."""
     try:
         return name in read_json(file)
     except (Damaged, Zero3Error):
@@ -250,7 +250,7 @@ def _shards_of(index: Path) -> set[str]:
 
 
 def _is_torch(file: Path) -> bool:
-    """``.bin`` is anybody's suffix: tokenized data, other runtimes' models."""
+    """Whether a ``.bin`` file is torch's. Tokenized data and other runtimes use that suffix too."""
     try:
         return is_torch_file(peek(file)[0])
     except (Damaged, Zero3Error):  # Reported when the file is read.
@@ -258,7 +258,7 @@ def _is_torch(file: Path) -> bool:
 
 
 def read_one(path: Path, found: list[Checkpoint]) -> Weights:
-    """The main weights among those found, which must be readable."""
+    """Read the main weights among those found, and raise if they are damaged."""
     chosen = main_weights(path, found)[0]
     try:
         return chosen.read()

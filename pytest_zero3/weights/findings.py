@@ -170,7 +170,7 @@ def finding(
     cause: str | None = None,
     fix: str | None = None,
 ) -> Finding:
-    """A finding of this kind, in the kind's usual words except where better ones are given."""
+    """Make a finding of this kind. Its message, cause and fix are the kind's unless given."""
     kind = KINDS[code]
     return Finding(
         code=code,

@@ -1,4 +1,4 @@
-"""Key names: showing many in little room, and what some of them mean."""
+"""Names of keys: those of wrappers and embeddings, and a short way to show many."""
 
 from __future__ import annotations
 

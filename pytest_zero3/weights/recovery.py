@@ -1,4 +1,4 @@
-"""Telling the owner of a broken export when the weights survive in the raw checkpoint by it."""
+"""Tells the owner of a broken export when its weights survive in the rank files beside it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _LOST = {"no-tensors", "empty-tensors", "partial-tensors", "missing-file", "dama
 
 
 def with_recovery(checkpoint: Checkpoint, findings: list[Finding]) -> list[Finding]:
-    """The findings, with that added to the fix of each loss that it would make good."""
+    """Add a hint to each finding whose lost weights the rank files still hold."""
     if checkpoint.is_raw or not any(each.code in _LOST for each in findings):
         return findings
     try:

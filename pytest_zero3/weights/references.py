@@ -1,4 +1,4 @@
-"""The truth that saved weights are held to, and which part of it each saved set must match."""
+"""The reference that saved weights are compared with, and which part of it each set must match."""
 
 from __future__ import annotations
 
@@ -78,7 +78,9 @@ class Reference:
         return cls(whole, adapters)
 
     def apart_from(self, path: Path, found: list[Checkpoint]) -> list[Checkpoint]:
-        """Without the reference, if it is kept below the path: it would be compared with itself."""
+        """Leave out the reference itself if it lies below the path, so it is not compared with
+        itself.
+        """
         if self.path is None or path.resolve() not in self.path.resolve().parents:
             return found
         own = self.path.resolve()
@@ -87,7 +89,11 @@ class Reference:
     def assign(
         self, path: Path, found: list[Checkpoint]
     ) -> tuple[dict[Path, str | None], list[Path]]:
-        """The checkpoints to compare, each with its adapter's name, and the adapters not found."""
+        """Choose the checkpoints to compare.
+
+        Returns the adapter's name for each, or None for a whole model, and the folders of the
+        reference's adapters that were not saved.
+        """
         adapters = [each for each in found if each.is_adapter]
         # Further adapters are in subfolders, which must not be taken for rival checkpoints.
         further = [

@@ -34,7 +34,7 @@ def is_silent(record: RankRecord, now: float) -> bool:
 
 
 def _frames(stack: list[Any]) -> list[str]:
-    """The user's frames, and of the libraries' frames below them the outermost and innermost."""
+    """Format the user's frames, and the first and last few library frames below them."""
     stack = [[os.path.realpath(f[0]) if os.path.isabs(f[0]) else f[0], *f[1:]] for f in stack]
     stack = [frame for frame in stack if not any(part in frame[0] for part in _HARNESS)]
     users = [index for index, frame in enumerate(stack) if is_users(frame[0])]
@@ -51,7 +51,7 @@ def _frames(stack: list[Any]) -> list[str]:
 
 
 def position(record: RankRecord, now: float) -> str:
-    """Where a rank stands, as words that follow its name."""
+    """Describe where a rank stands, in words that follow its name."""
     if record.done or (record.over and not record.killed):
         return "finished"
     if not record.beat or is_silent(record, now):
@@ -91,7 +91,7 @@ def hang(ranks: list[RankRecord], timeout: float | None, now: float) -> Fault:
 
 
 def death(record: RankRecord) -> str | None:
-    """How a rank ended, where that was before its test did and not the controller's doing."""
+    """Say how a rank died, or return None if it finished its test or the controller killed it."""
     if record.stopped_by:
         return f"was stopped by {record.stopped_by}"
     if record.status is None or record.killed or record.done:

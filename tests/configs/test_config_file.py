@@ -108,6 +108,7 @@ def test_yaml_may_point_to_json_on_the_reporters_disk(load, tmp_path):
         (JSON[:-9], "line 9"),
         (JSON.replace('"stage": 3', '"stage": 3, "stage": 2'), "'stage' is given twice"),
         (JSON.replace('"stage": 3', '"stage": 7'), "stage from 0 to 3"),
+        (JSON.replace("3", "STAGE"), "the value of 'stage', STAGE, is no number"),
         ('{"hidden_size": 8}', "has no zero_optimization"),
         (f"```\n{JSON}\n```\n```\n{YAML}```", "2 code blocks"),
         (FLAT + "mystery: 1", "indentation is lost, and 'mystery'"),

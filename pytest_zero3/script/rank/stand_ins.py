@@ -1,4 +1,4 @@
-"""``--model NAME=MODEL_TYPE``: a tiny config and tokenizer answer to a name, with no network."""
+"""``--model NAME=MODEL_TYPE``: gives that name a tiny config and tokenizer, with no network."""
 
 from __future__ import annotations
 

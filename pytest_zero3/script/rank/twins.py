@@ -72,7 +72,7 @@ def _base_of_adapter(folder: Path) -> str | None:
 
 @contextlib.contextmanager
 def _outside_zero() -> Iterator[None]:
-    """Models built in here are whole, even inside ``zero.Init`` or after TrainingArguments."""
+    """Have models built whole, even inside ``zero.Init`` or after TrainingArguments."""
     from transformers.integrations import deepspeed as integration
 
     zero = sys.modules.get("deepspeed.runtime.zero.partition_parameters")

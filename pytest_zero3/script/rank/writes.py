@@ -25,7 +25,7 @@ _CACHING = ("huggingface_hub.file_download", "torch.hub", "datasets.", "triton."
 
 
 def _path(value: object, folder: int | None = None) -> str | None:
-    """None for a descriptor, or a name that is relative to one."""
+    """Make a path absolute. Returns None for a descriptor, or a name that is relative to one."""
     if not isinstance(value, str | bytes | os.PathLike):
         return None
     name = os.fsdecode(value)

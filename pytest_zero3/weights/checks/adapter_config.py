@@ -102,7 +102,7 @@ def _prompt(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
 
 
 def _modules_to_save(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
-    """peft ignores a name that matches no module, so only those sure to exist are required."""
+    """Require the modules to save that are sure to exist. peft ignores a name that matches none."""
     names = config.get("modules_to_save")
     if not isinstance(names, list) or config.get("ensure_weight_tying"):
         return

@@ -74,7 +74,7 @@ def pair_keys(saved: Weights, reference: Weights) -> tuple[Pairs, list[Finding]]
 
 
 def _common_prefix(longer: Iterable[str], shorter: Iterable[str]) -> str:
-    """The prefix that all of ``longer`` have, and without which more of them are in ``shorter``."""
+    """Find a prefix of every key in ``longer`` whose removal makes more of them match ``shorter``."""
     keys, known = list(longer), set(shorter)
     votes: Counter[str] = Counter()
     prefix = ""
@@ -97,7 +97,7 @@ def _restores_ties(weights: Weights) -> bool:
 
 
 def _tied_partner(name: str, weights: Weights, present: dict[str, str]) -> str | None:
-    """A present key that is, or for all that is known may be, the same tensor as this one."""
+    """Find a key in ``present`` that is tied to ``name``, or that may be as far as names tell."""
     if known := [partner for partner in weights.ties.get(name, ()) if partner in present]:
         return known[0]
     # A snapshot knows its ties. Copies of tensors have lost them, so there names must tell.

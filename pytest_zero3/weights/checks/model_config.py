@@ -33,7 +33,7 @@ _COUNTED = _LLAMA_LIKE | {
 
 
 def mismatch(found: Spec, expected: tuple[int, ...]) -> str | None:
-    """``partial-tensors`` or ``empty-tensors`` if that is how the shapes differ."""
+    """The code for a shape that is a placeholder or a partition of the expected one, else None."""
     whole = Spec(expected, found.dtype)
     if found.shape == (0,):
         return "empty-tensors"
@@ -47,7 +47,7 @@ def mismatch(found: Spec, expected: tuple[int, ...]) -> str | None:
 
 
 def _is_share(part: int, whole: int) -> bool:
-    """Whether some number of ranks would give one of them this much."""
+    """Whether one rank's partition would have this size, at some world size."""
     if not 0 < part < whole:
         return False
     sizes = {max(2, whole // part), -(-whole // part)}

@@ -28,7 +28,7 @@ def dense(tensor: Tensor) -> Tensor:
 
 
 def chunks(tensor: Tensor) -> Iterator[Tensor]:
-    """Flat pieces, so that temporaries stay small however large the tensor."""
+    """Split a tensor into flat pieces, so that temporaries stay small however large it is."""
     yield from tensor.reshape(-1).split(CHUNK)
 
 

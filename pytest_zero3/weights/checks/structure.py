@@ -28,7 +28,7 @@ def quantized_keys(weights: Weights) -> set[str]:
 
 
 def check_shapes(weights: Weights, vouched: set[str]) -> list[Finding]:
-    """Placeholders and flattened tensors, apart from keys whose shape a reference vouches for."""
+    """Find placeholders and flattened tensors. The ``vouched`` keys match a reference's shapes."""
     tally = Tally()
     packed = quantized_keys(weights)
     for key, spec in weights.specs.items():

@@ -1,4 +1,4 @@
-"""Values against a reference, one pair of tensors at a time, and how the wrong ones are wrong."""
+"""Compares values with a reference, one pair of tensors at a time, and says how they differ."""
 
 from __future__ import annotations
 
@@ -54,7 +54,11 @@ def compare_values(
     pool: Weights,
     progress: Progress,
 ) -> list[Finding]:
-    """``pool`` is where a swapped tensor may have come from: for an adapter, the whole model."""
+    """Compare each pair of a saved key and a reference key, within the ``tolerance``.
+
+    A wrong tensor is looked for in ``pool``, in case it is another key's. For an adapter, that is
+    the whole model.
+    """
     partners: dict[str, list[str]] = {}
     for key, name in pairs:
         if saved.specs[key].numel:
@@ -114,7 +118,7 @@ def _with_rounding(tolerance: Tolerance, expected: Tensor) -> Tolerance:
 
 
 def _cast(tensor: Tensor, saved: str, reference: str) -> Tensor:
-    """To the narrower of two float types; between float16 and bfloat16, to the saved one."""
+    """Cast to the narrower of two float types. Between float16 and bfloat16, take the saved one."""
     import torch
 
     if saved == reference:
@@ -198,7 +202,7 @@ def _shown(value: object) -> str:
 
 
 def _resembles(aa: float, ab: float, bb: float, *, count: int, size: int) -> bool:
-    """Whether the wrong values follow the true ones, as a few training steps would leave them."""
+    """Whether the wrong values correlate with the true ones, as those of an earlier step would."""
     if count < 2 or not (0 < aa < math.inf and 0 < bb < math.inf):
         return False
     cosine = ab / math.sqrt(aa) / math.sqrt(bb)
@@ -211,7 +215,9 @@ def _resembles(aa: float, ab: float, bb: float, *, count: int, size: int) -> boo
 def _slices(
     first: int, last: int, count: int, size: int, known: int | None
 ) -> dict[tuple[int, int], float]:
-    """ZeRO-3 gives each rank an equal stretch of every flattened parameter."""
+    """Find each rank and world size whose region holds all wrong values, with the share that is
+    wrong.
+    """
     fits = {}
     for world_size in {*_WORLD_SIZES, known or 1} - {1}:
         stretch = -(-size // world_size)
@@ -232,7 +238,7 @@ def _digest(tensor: Tensor) -> bytes:
 def _sources(
     saved: Weights, pool: Weights, wrong: dict[str, _Difference], progress: Progress
 ) -> dict[bytes | None, str]:
-    """The true tensors by digest: one more pass, over those shaped like a wrong one."""
+    """Map the digest of each true tensor to its key, for those shaped like a wrong tensor."""
     dtypes: dict[tuple[int, ...], set[str]] = {}
     for key, difference in wrong.items():
         if difference.digest and key in saved:

@@ -18,7 +18,7 @@ HEADER_LIMIT = 100_000_000
 
 
 def refuse(path: object, problem: str) -> Zero3Error:
-    """The error for a file on which there can be no verdict, always on one line."""
+    """Make the error for a file that can get no verdict. Its message is one line."""
     return Zero3Error(printable(f"{path}: {problem}"))
 
 
@@ -35,7 +35,7 @@ def describe_exception(error: BaseException) -> str:
 
 
 def peek(path: Path) -> tuple[bytes, int]:
-    """The first bytes and the size of a file that is there, not empty, and no LFS pointer."""
+    """Return a file's first bytes and its size. Raises if it is missing, empty or an LFS pointer."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):

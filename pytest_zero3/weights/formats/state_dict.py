@@ -85,7 +85,7 @@ def _weights(format: str, tensors: dict[str, Tensor], copy: Callable[[Tensor], T
 
 
 def _dense(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Those that are a plain run of memory."""
+    """Select the tensors that are a plain, non-empty run of memory."""
     import torch
 
     return {

@@ -104,7 +104,7 @@ def _can_map(path: Path, size: int) -> bool:
 
 
 def _is_cut_short(path: Path) -> bool:
-    """For the format before zip archives: three pickles of preamble, then the content's."""
+    """Whether a file in torch's old format ends inside one of its first four pickles."""
     with open(path, "rb") as file:
         try:
             for _ in range(4):
@@ -116,7 +116,7 @@ def _is_cut_short(path: Path) -> bool:
 
 
 def _next_name(path: Path, size: int, error: pickle.UnpicklingError, bound: list[str]) -> str:
-    """The allowed name that stopped a load. For any other failure, raises what it means."""
+    """Return the allowed class that stopped a load, to be made inert. Raises for any other cause."""
     if _is_cut_short(path):
         raise damaged(path, f"{size:,} bytes that end inside a pickle")
     text = str(error)

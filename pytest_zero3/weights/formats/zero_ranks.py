@@ -206,7 +206,7 @@ def _frozen(models: list[_RankFile]) -> Parts:
 
 
 def _stage3(groups: list[Mapping[str, Any]], optimizers: list[_RankFile]) -> Parts:
-    """Each rank holds an equal, padded slice of every parameter, one after another."""
+    """Locate stage-3 parameters. Each rank holds an equal, padded slice of each, in order."""
     runs = [
         _Concatenation([(file, flat) for flat in _optimizer_state(file)["fp32_flat_groups"]])
         for file in optimizers
@@ -224,7 +224,7 @@ def _stage3(groups: list[Mapping[str, Any]], optimizers: list[_RankFile]) -> Par
 
 
 def _stage2(groups: list[Mapping[str, Any]], optimizers: list[_RankFile]) -> Parts:
-    """Each group's parameters are laid end to end, and each rank holds a stretch of that."""
+    """Locate stage-1 and stage-2 parameters. Each rank holds a stretch of each flattened group."""
     states = [_optimizer_state(file) for file in optimizers]
     paddings = states[0].get("param_alignment_paddings")
     parts: Parts = {}

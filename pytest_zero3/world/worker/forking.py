@@ -35,7 +35,7 @@ def _threads() -> dict[int, str]:
 
 
 def threads() -> dict[int, str]:
-    """Words for each thread that a child would lack, and might wait for without end, by its id."""
+    """Describe each thread that a forked child would lack and might wait for, by its id."""
     if sys.platform != "linux" or not _threads():
         return {}
     # Libraries that are made for forking, such as OpenBLAS, stop their threads at a fork.

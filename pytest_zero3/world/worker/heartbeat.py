@@ -29,7 +29,7 @@ def collective_counts() -> dict[str, int]:
 
 
 def _shortest_timeout() -> float | None:
-    """The seconds after which a collective of this rank gives up, in its most impatient group."""
+    """The shortest timeout of this rank's process groups, in seconds."""
     try:
         backends = [group._get_backend(kind) for group in _groups() for kind in group._device_types]
         return min((each.options._timeout.total_seconds() for each in backends), default=None)

@@ -44,7 +44,7 @@ def worth_learning(before: set[str]) -> list[str]:
 
 
 def _fill_caches() -> None:
-    """Tables that depend on no test, and that each child would otherwise build again."""
+    """Build the libraries' tables that depend on no test, so that each child need not."""
     conversions = sys.modules.get("transformers.conversion_mapping")
     if look_up := getattr(conversions, "get_checkpoint_conversion_mapping", None):
         with contextlib.suppress(Exception):
