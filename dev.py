@@ -63,7 +63,9 @@ def main(arguments: list[str]) -> None:
         run(python, "-m", "pytest", *rest)
     else:
         lint(python)
-        run(python, "-m", "pytest", "tests", "pytest_zero3/suite", "--durations=15")
+        # Much of the time goes into one process's imports, so two workers suit even two cores.
+        workers = "-n2", "--dist=loadfile"
+        run(python, "-m", "pytest", "tests", "pytest_zero3/suite", *workers, "--durations=15")
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ class Classifier:
         raise disagreement(self._package, (name_of(ends.good), name_of(ends.bad)), good, bad[-1])
 
     def __call__(self, candidate: Candidate, steps_left: int | None = None) -> Label:
-        """Classify a candidate: bad as soon as the fault shows, and good only if every run passes."""
+        """Classify a candidate: bad once the fault shows, and good only if every run passes."""
         assert self._fault
         if known := self._verdicts.get(id_of(candidate)):
             return known

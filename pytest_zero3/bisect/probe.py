@@ -42,7 +42,7 @@ class Prober:
         self.environment = builder.override(self._base, self._overrides)
 
     def run(self, candidate: Candidate) -> Observation:
-        """Install the candidate and run the subject. Raises `BuildError` if it cannot be installed."""
+        """Install the candidate and run the subject. Raises `BuildError` if it will not install."""
         start = time.monotonic()
         environment = self._install(candidate)
         seen = self._subject.observe(environment, self._package, self._console)

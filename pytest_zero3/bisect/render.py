@@ -37,7 +37,7 @@ def to_text(result: BisectResult) -> str:
 
 
 def to_markdown(result: BisectResult, scrub: Callable[[str], str]) -> str:
-    """Render the result for an issue. ``scrub`` takes secrets out of the command and the failures."""
+    """Render the result for an issue. ``scrub`` takes secrets out of commands and failures."""
     parts = [f"### Bisect of {markdown_text(result.package)}"]
     for kind, boundary in _boundaries(result):
         if not (found := boundary.found):

@@ -103,7 +103,7 @@ class Repository:
         return {sha: parents for sha, *parents in map(str.split, lines.splitlines())}
 
     def pull_request(self, commit: Commit, tip: str) -> int | None:
-        """Find a commit's pull request, in its subject or in the merge that brought it into `tip`."""
+        """Find a commit's pull request, in its subject or the merge that brought it into `tip`."""
         if match := _MERGED.search(commit.subject) or _SQUASHED.search(commit.subject):
             return int(match[1])
         span = f"{commit.sha}..{tip}"
@@ -152,9 +152,7 @@ class Repository:
         return None
 
     def check_out(self, sha: str, folder: Path) -> Path:
-        """Check a commit out into `folder`. It is a clone, as some projects read their version from
-        tags.
-        """
+        """Check a commit out as a clone, since some projects read their version from tags."""
         git(folder.parent, "clone", "--quiet", "--shared", "--no-checkout", self._objects, folder)
         git(folder, "checkout", "--quiet", "--detach", sha)
         if (folder / ".gitmodules").exists():

@@ -36,7 +36,7 @@ class Search(Generic[Node]):
 
     @property
     def suspects(self) -> list[Node]:
-        """The nodes that may have brought the change, parents first. The last is known to have it."""
+        """The nodes that may have brought the change, parents first. The last one has it."""
         return [node for node, bit in self._position.items() if self._suspects >> bit & 1]
 
     @property

@@ -126,9 +126,7 @@ class Grid:
         return [c for row in self.rows for group in row.cells for c in group if c.mark is mark]
 
     def split(self, limit: int) -> tuple[list[Row], list[Row]]:
-        """Split the rows into those to show and those to fold away. Up to `limit` rows are all
-        shown.
-        """
+        """Split the rows into those to show and those to fold away, if there are over `limit`."""
         if len(self.rows) <= limit:
             return self.rows, []
         return [r for r in self.rows if r.notable], [r for r in self.rows if not r.notable]

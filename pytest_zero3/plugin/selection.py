@@ -117,7 +117,7 @@ def runs_on_ranks(item: pytest.Item) -> bool:
 
 
 def _fits(item: pytest.Item, shape: Shape) -> bool:
-    """Whether the test's markers allow this world. Those of a ``pytest.param`` are known only now."""
+    """Whether the markers allow this world. Those of a ``pytest.param`` are known only now."""
     try:
         marked = _marked(item)
     except ValueError as error:

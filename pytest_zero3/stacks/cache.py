@@ -79,9 +79,7 @@ class Cache:
 
     @contextmanager
     def _drafts(self) -> Iterator[Path]:
-        """Lock the parent of all scratch folders, so that nobody else makes or clears one
-        meanwhile.
-        """
+        """Lock the parent of all scratch folders, so that nobody else makes or clears one."""
         (drafts := self.root / "tmp").mkdir(parents=True, exist_ok=True)
         with _locked(drafts, fcntl.LOCK_EX):
             yield drafts

@@ -39,7 +39,7 @@ class Distribution:
 
     @cached_property
     def files(self) -> dict[str, str]:
-        """The hash of each file, by its path below `site`. importlib's list is too slow for torch."""
+        """The hash of each file, by its path below `site`. importlib's own list is too slow."""
         if record := self._metadata.read_text("RECORD"):
             return {row[0]: row[1] for row in csv.reader(record.splitlines()) if len(row) > 1}
         names = (self._metadata.read_text("top_level.txt") or self.name.replace("-", "_")).split()

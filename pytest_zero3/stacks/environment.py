@@ -166,7 +166,7 @@ class Builder:
         return replace(result, changes=changes, forced=tuple(sorted(lines.keys() - chosen.keys())))
 
     def freeze(self, base: Environment, overrides: Sequence[Override]) -> list[Override]:
-        """Pin `overrides` as they resolve now, so that a new release or an edit cannot change them."""
+        """Pin `overrides` as they resolve now, so that no new release or edit changes them."""
         installed = self.override(base, overrides).versions
         frozen = []
         for override in overrides:

@@ -28,7 +28,7 @@ class Release:
 
 
 def releases(name: str) -> list[Release]:
-    """List the releases that this Python can install, oldest first, from the indexes that uv uses."""
+    """List the releases that this Python can install, oldest first, from uv's indexes."""
     settings = uv.index_settings()
     extra = f"{settings.get('UV_INDEX', '')} {settings.get('UV_EXTRA_INDEX_URL', '')}".split()
     default = settings.get("UV_DEFAULT_INDEX") or settings.get("UV_INDEX_URL")

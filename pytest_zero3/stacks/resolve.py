@@ -174,7 +174,7 @@ def known_date(pin: Pin) -> datetime.date | None:
 
 
 def blame(error: BuildError, pins: Iterable[Pin], fallback: str) -> BuildError:
-    """Prefix `error` with the file and keys of the pins that it mentions, or else with `fallback`."""
+    """Prefix `error` with the file and keys of the pins that it mentions, or with `fallback`."""
     words = {canonicalize_name(word.strip(".")) for word in re.findall(r"[\w.-]+", str(error))}
     origins = [pin.origin for pin in pins if pin.name in words] or [fallback]
     file = origins[0].partition(": ")[0] + ": "

@@ -71,8 +71,7 @@ class Checker:
     def result(
         self, found: Checkpoint, adapter: str | None = None, *, compare: bool, needed: bool
     ) -> CheckResult | None:
-        """Check one set of weights, against the reference's ``adapter`` or model if ``compare`` is
-        set.
+        """Check one set of weights. With ``compare``, hold it to the reference or its ``adapter``.
 
         A file that holds something other than weights gives None, or a finding if it is ``needed``.
         """

@@ -84,7 +84,7 @@ class Checkpoint:
 
 
 class NothingSaved(Zero3Error):
-    """No weights are at the path. That is misuse for the command, and a failure for an assertion."""
+    """No weights are at the path. For the command that is misuse; an assertion fails on it."""
 
     def __init__(self, path: Path, problem: str) -> None:
         super().__init__(*refuse(path, f"{problem}; give a checkpoint's file or folder").args)

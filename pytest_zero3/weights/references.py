@@ -78,9 +78,7 @@ class Reference:
         return cls(whole, adapters)
 
     def apart_from(self, path: Path, found: list[Checkpoint]) -> list[Checkpoint]:
-        """Leave out the reference itself if it lies below the path, so it is not compared with
-        itself.
-        """
+        """Leave out a reference that lies below the path, so it is not compared with itself."""
         if self.path is None or path.resolve() not in self.path.resolve().parents:
             return found
         own = self.path.resolve()

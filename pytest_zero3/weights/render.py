@@ -15,7 +15,7 @@ _WIDTH = 240
 
 
 def render(findings: Sequence[Finding]) -> str:
-    """Render findings. One that recurs in many checkpoints is shown once, and many get less detail."""
+    """Render findings. One that recurs is shown once, and many get less detail each."""
     places: dict[Finding, list[str]] = {}
     for each in in_order(findings):
         places.setdefault(replace(each, path=None), []).extend([each.path] if each.path else [])

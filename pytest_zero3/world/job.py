@@ -207,7 +207,7 @@ class Job:
         )
 
     def _waits_for_leavers(self) -> bool:
-        """Whether the collective counts already prove that all wait for a rank that left the test."""
+        """Whether the counts of collectives prove that all wait for a rank that left the test."""
         return (
             any(record.done and record.status is None for record in self._ranks)
             and self._stands_still(INTERVAL)

@@ -38,7 +38,7 @@ class RankOutput:
             self._write(f"\n[rank {rank}] is in the debugger; deadlines are off\n")
 
     def show(self, rank: int, text: str) -> bool:
-        """Print a rank's output if it is to be seen now. Returns True if it need not be recorded."""
+        """Print a rank's output if it is to be seen now. Returns True if it need not be kept."""
         if rank == self._debugged:
             self._write(text)
             return True

@@ -172,4 +172,5 @@ def test_nothing_outlives_the_controller(tmp_path, name):
     assert session.wait().status == (2 if name == "SIGINT" else -getattr(signal, name))
     eventually(lambda: not session.processes(), 10)
     assert not ports & {each.laddr for each in psutil.net_connections() if each.status == "LISTEN"}
-    assert set(os.listdir("/dev/shm")) <= shared_memory
+    # Another test may be using some for a while.
+    eventually(lambda: set(os.listdir("/dev/shm")) <= shared_memory, 60)

@@ -9,9 +9,7 @@ import runpy
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
 
-from pytest_zero3 import patching
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.frames import PACKAGE
 from pytest_zero3.patching import apply, shims
@@ -19,6 +17,7 @@ from pytest_zero3.patching.registry import Patch
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.rank import (
     accelerate,
+    arguments,
     deepspeed,
     hub,
     journal,
@@ -43,7 +42,7 @@ def install(plan: Plan, device: str) -> None:
     apply.on_applied.append(_announce_shim)
     apply.on_missing.append(ledger.refuse)
     shims.install(device)
-    patching.wrap("local-rank-argument")(_local_rank)
+    arguments.install()
     for library in (torch, deepspeed, accelerate, transformers, lightning):
         library.install(plan, device)
     if device == "cpu":
@@ -60,14 +59,6 @@ def install(plan: Plan, device: str) -> None:
 def _announce_shim(patch: Patch) -> None:
     if patch.is_shim:
         journal.tell({"kind": "shim", "name": patch.name})
-
-
-def _local_rank(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    namespace, rest = wrapped(*args, **kwargs)
-    if hasattr(namespace, "local_rank") and journal.called_by_script("argparse"):
-        namespace.local_rank = int(os.environ["LOCAL_RANK"])
-        journal.note("--local_rank is set, as the deepspeed launcher sets it")
-    return namespace, rest
 
 
 def _is_our_file(filename: str) -> bool:

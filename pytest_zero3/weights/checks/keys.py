@@ -74,7 +74,7 @@ def pair_keys(saved: Weights, reference: Weights) -> tuple[Pairs, list[Finding]]
 
 
 def _common_prefix(longer: Iterable[str], shorter: Iterable[str]) -> str:
-    """Find a prefix of every key in ``longer`` whose removal makes more of them match ``shorter``."""
+    """Find a prefix of all ``longer`` keys whose removal makes more of them match ``shorter``."""
     keys, known = list(longer), set(shorter)
     votes: Counter[str] = Counter()
     prefix = ""

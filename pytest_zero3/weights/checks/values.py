@@ -215,9 +215,7 @@ def _resembles(aa: float, ab: float, bb: float, *, count: int, size: int) -> boo
 def _slices(
     first: int, last: int, count: int, size: int, known: int | None
 ) -> dict[tuple[int, int], float]:
-    """Find each rank and world size whose region holds all wrong values, with the share that is
-    wrong.
-    """
+    """Find each rank and world size whose region holds all wrong values, and their share of it."""
     fits = {}
     for world_size in {*_WORLD_SIZES, known or 1} - {1}:
         stretch = -(-size // world_size)

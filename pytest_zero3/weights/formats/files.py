@@ -35,7 +35,7 @@ def describe_exception(error: BaseException) -> str:
 
 
 def peek(path: Path) -> tuple[bytes, int]:
-    """Return a file's first bytes and its size. Raises if it is missing, empty or an LFS pointer."""
+    """Return a file's first bytes and size. Raises if it is missing, empty or an LFS pointer."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):

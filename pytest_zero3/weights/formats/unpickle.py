@@ -116,7 +116,7 @@ def _is_cut_short(path: Path) -> bool:
 
 
 def _next_name(path: Path, size: int, error: pickle.UnpicklingError, bound: list[str]) -> str:
-    """Return the allowed class that stopped a load, to be made inert. Raises for any other cause."""
+    """Return the allowed class that stopped a load, to be made inert. Raises for other causes."""
     if _is_cut_short(path):
         raise damaged(path, f"{size:,} bytes that end inside a pickle")
     text = str(error)
