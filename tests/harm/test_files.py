@@ -53,6 +53,7 @@ open('.cache/tool/index', 'w').write('new')
 for _ in range(2):
     sh('mkdir -p made/deep && echo a > made/deep/a && cp notes.txt copy.txt && echo >/dev/stderr')
     sh('cp notes.txt copy.txt && ln -sf copy.txt latest.txt && chmod +x copy.txt')
+    sh('mv made/deep/a old/ && rm -r old/a')
     shutil.rmtree('made')
     os.makedirs('old/new', exist_ok=True)
     torch.save({'w': torch.ones(2)}, 'old/new/model.bin')

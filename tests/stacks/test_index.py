@@ -16,7 +16,7 @@ BISECT = ("bisect", "z3-lib", "--good", "1.1", "--bad", "1.2")
 
 class Refusing(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.send_error(int(self.path.split("/")[1]))
+        self.send_error(404 if "Authorization" in self.headers else int(self.path.split("/")[1]))
 
     def log_message(self, *args):
         pass
@@ -33,6 +33,7 @@ def refusing(project, monkeypatch):
             url = f"http://127.0.0.1:{server.server_port}/{status}/"
             monkeypatch.setenv("UV_DEFAULT_INDEX", url)
             monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+            return url
 
         yield use
         server.shutdown()
@@ -50,12 +51,22 @@ def test_an_index_that_refuses(zero3, refusing, command, status, words):
     assert "spelling" not in done.err
 
 
-def test_plain_http_is_named_before_anything_is_sent(zero3, monkeypatch):
-    monkeypatch.setenv("UV_INDEX", "http://me:sesame@mirror.invalid/simple")
+def test_a_password_in_the_url_gets_past_that(zero3, refusing, monkeypatch):
+    monkeypatch.setenv("UV_DEFAULT_INDEX", refusing(401).replace("://", "://me:sesame@"))
+    assert "the index has no package z3-lib" in zero3(*BISECT).err
+
+
+def test_plain_http_is_named_with_a_fix_that_works(zero3, index, monkeypatch):
+    # Loopback is always trusted, but not under this shorter spelling.
+    monkeypatch.setenv("UV_INDEX", index.url.replace("127.0.0.1", "me:sesame@127.1"))
+    monkeypatch.setenv("no_proxy", "127.1")
+    before = index.requests
     done = zero3(*BISECT)
-    assert done.status == 2
-    assert "http://mirror.invalid/simple is plain HTTP" in done.err
-    assert "UV_INSECURE_HOST=mirror.invalid" in done.err
+    assert (done.status, index.requests) == (2, before)
+    assert "is plain HTTP; use https, or accept that with UV_INSECURE_HOST=127.1" in done.err
+    assert "sesame" not in done.err
+    monkeypatch.setenv("UV_INSECURE_HOST", "127.1")
+    assert "the nearest are 1.4, 2.0" in zero3(*BISECT[:-1], "2.0.5").err
 
 
 def test_an_index_in_the_users_uv_settings_is_asked(zero3, index, monkeypatch):

@@ -60,7 +60,7 @@ def test_skip_before_a_new_group(zero_world):
 """
 
 WAITING = """
-import datetime, os, subprocess, threading, time, concurrent.futures, pytest, torch, tqdm
+import datetime, importlib, os, subprocess, threading, time, concurrent.futures, pytest, torch, tqdm
 import torch.distributed as dist
 
 def for_a_program():
@@ -97,6 +97,7 @@ def test_expects_a_timeout(zero_world):
 def test_deadlock_among_idle_threads(zero_world):
     pool = concurrent.futures.ThreadPoolExecutor(1)
     pool.submit(int).result()
+    importlib.import_module("fsspec.asyn").get_loop()
     with tqdm.tqdm(total=1):
         if zero_world.rank == 0:
             dist.barrier(async_op=True).wait()

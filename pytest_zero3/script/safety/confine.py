@@ -19,6 +19,7 @@ from pytest_zero3.world.messages import ScriptOrder
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR = 0x100, 0x200
+_RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
 
 #: For each system call, what it does and where its paths are: the places of the argument with the
 #: name, and of the one with the descriptor that the name is relative to.
@@ -63,6 +64,12 @@ def _check_files(guard: Guard, call: seccomp.Call) -> None:
         on_link = call.name == "lchown" or flags & _AT_SYMLINK_NOFOLLOW
         if not (on_link and os.path.islink(paths[0])):
             guard.write(paths[0], os.O_WRONLY)
+    elif call.name == "renameat2" and call.args[4] & _RENAME_EXCHANGE:
+        guard.remove(paths[0])
+        guard.remove(paths[1])
+    elif call.name == "renameat2" and call.args[4] & _RENAME_NOREPLACE:
+        if not os.path.lexists(paths[1]):  # Otherwise it fails, and changes nothing.
+            guard.move(*paths)
     # Only an empty folder can be removed, and that loses nothing.
     elif not (call.name == "unlinkat" and call.args[2] & _AT_REMOVEDIR):
         getattr(guard, action)(*paths)

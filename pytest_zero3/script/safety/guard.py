@@ -80,9 +80,12 @@ class Guard:
         self.remove(source)
         if not os.path.lexists(source):
             return
+        place = _entry(target)
+        if place.is_dir() and not place.is_symlink() and any(place.iterdir()):
+            return  # This fails by itself, and mv tries it before moving into that folder.
         self.remove(target)
         self.create(target)
-        self._ledger.add(_entry(target))
+        self._ledger.add(place)
 
     def link(self, source: str, target: str) -> None:
         """Make a hard link, through which the old file could be written."""

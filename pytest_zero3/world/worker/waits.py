@@ -22,6 +22,8 @@ _C10D = "torch/distributed/distributed_c10d.py"
 _COMMUNICATING = ("/torch/distributed/", "/torch/futures/", "/deepspeed/")
 #: The lines on which the standard library waits, with no timeout, for another thread.
 _PARKED = re.compile(r"^waiter\.acquire\(\)$|work_queue\.get\(block=True\)")
+#: The thread of fsspec's event loop, whose stack shows nothing but asyncio.
+_FSSPEC = "fsspecIO"
 
 
 def scratch_file() -> IO[bytes]:
@@ -85,7 +87,7 @@ def may_communicate(stack: Frames, thread: threading.Thread | None) -> bool:
     Two kinds cannot: one that only another thread can wake, such as a pool's idle worker, and the
     housekeeping of a library that does not communicate, such as tqdm's monitor.
     """
-    if not stack or _PARKED.search(stack[-1].line or ""):
+    if not stack or _PARKED.search(stack[-1].line or "") or getattr(thread, "name", "") == _FSSPEC:
         return False
     files = [frame.filename for frame in stack]
     # A timer's stack does not show yet what it is going to call.
