@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import faulthandler
-import os
 import re
-import sys
 import tempfile
 import threading
 from traceback import FrameSummary
@@ -24,12 +23,15 @@ _COMMUNICATING = ("/torch/distributed/", "/torch/futures/", "/deepspeed/")
 _PARKED = re.compile(r"^waiter\.acquire\(\)$|work_queue\.get\(block=True\)")
 #: The thread of fsspec's event loop, whose stack shows nothing but asyncio.
 _FSSPEC = "fsspecIO"
+_CLOSE_ON_EXEC = 1
 
 
 def scratch_file() -> IO[bytes]:
     """A file for `read_stacks`. On Linux it is in memory, so it works when the disk is full."""
-    if sys.platform == "linux":
-        return open(os.memfd_create("pytest-zero3 stacks"), "r+b", buffering=0)
+    # From libc, as conda-forge's Pythons are built without os.memfd_create.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if create and (descriptor := create(b"pytest-zero3 stacks", _CLOSE_ON_EXEC)) >= 0:
+        return open(descriptor, "r+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)
 
 
