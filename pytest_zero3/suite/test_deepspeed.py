@@ -75,6 +75,8 @@ def zero_to_fp32(case: Case, **options: Any) -> Trained:
     return Trained(raw.model, save)
 
 
+#: zero_to_fp32 imports this to shard its output, and deepspeed does not require it.
+CONVERTS = [needs("huggingface_hub")]
 SAFETENSORS = {"safe_serialization": True}
 
 
@@ -92,13 +94,15 @@ SAFETENSORS = {"safe_serialization": True}
     Scenario("checkpoint", MIXED, checkpoint),
     Scenario("checkpoint_bf16", MIXED, checkpoint, BF16),
     Scenario("checkpoint_sub_groups", MIXED, checkpoint, SUB_GROUPS, marks=[STAGE_3]),
-    Scenario("to_fp32", FLOATS, zero_to_fp32),
-    Scenario("to_fp32_from_bf16", FLOATS, zero_to_fp32, BF16 | MID_THRESHOLD),
-    Scenario("to_fp32_integer_buffers", MIXED, zero_to_fp32),
-    Scenario("to_fp32_repeated_layer", Plain("repeated"), zero_to_fp32),
-    Scenario("to_fp32_sharded", UNTIED, zero_to_fp32, options={"max_shard_size": 300}),
-    Scenario("to_fp32_safetensors", UNTIED, zero_to_fp32, options=SAFETENSORS),
-    Scenario("to_fp32_safetensors_tied", FLOATS, zero_to_fp32, options=SAFETENSORS),
+    Scenario("to_fp32", FLOATS, zero_to_fp32, marks=CONVERTS),
+    Scenario("to_fp32_from_bf16", FLOATS, zero_to_fp32, BF16 | MID_THRESHOLD, marks=CONVERTS),
+    Scenario("to_fp32_integer_buffers", MIXED, zero_to_fp32, marks=CONVERTS),
+    Scenario("to_fp32_repeated_layer", Plain("repeated"), zero_to_fp32, marks=CONVERTS),
+    Scenario(
+        "to_fp32_sharded", UNTIED, zero_to_fp32, options={"max_shard_size": 300}, marks=CONVERTS
+    ),
+    Scenario("to_fp32_safetensors", UNTIED, zero_to_fp32, options=SAFETENSORS, marks=CONVERTS),
+    Scenario("to_fp32_safetensors_tied", FLOATS, zero_to_fp32, options=SAFETENSORS, marks=CONVERTS),
 )
 def test_deepspeed_save(case: Case) -> None:
     check_save(case)

@@ -15,7 +15,7 @@ EXCUSES = ["skip", "xfail", "known"]
 
 def seeded(test):
     quiet = settings(
-        max_examples=150, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+        max_examples=500, deadline=None, database=None, suppress_health_check=list(HealthCheck)
     )
     return seed(0)(quiet(test))
 
@@ -40,6 +40,9 @@ def sound_worlds(draw):
             group = (late, waiting, *[late] * (number + 1))  # a group of its own
             steps[late].append(Step("thread", draw(SECONDS), group))
             steps[waiting].append(Step("collective", 0, group))
+            # Both main threads may then wait, each in a collective that the other has not entered.
+            for rank in (late, waiting) if draw(st.booleans()) else ():
+                steps[rank].append(Step("collective", 0, (late, waiting)))
     return [Script(tuple(each), "pass", draw(SECONDS), delays=draw(DELAYS)) for each in steps]
 
 
