@@ -32,6 +32,10 @@ _COUNTED = _LLAMA_LIKE | {
 }  # fmt: skip
 
 
+def _prefix_in_use(weights: Weights, prefix: str) -> str:
+    return prefix if any(key.startswith(prefix) for key in weights) else ""
+
+
 def mismatch(found: Spec, expected: tuple[int, ...]) -> str | None:
     """The code for a shape that is a placeholder or a partition of the expected one, else None."""
     whole = Spec(expected, found.dtype)
@@ -70,9 +74,9 @@ def check_model_config(weights: Weights) -> list[Finding]:
     layers = layers if kind in _COUNTED and present and layers < 10_000 else 0
     shapes: Shapes = {}
     if layers and kind in _LLAMA_LIKE:
-        shapes = _llama(config, layers, "model." * any(k.startswith("model.") for k in weights))
+        shapes = _llama(config, layers, _prefix_in_use(weights, "model."))
     elif layers and kind == "gpt2":
-        prefix = "transformer." * any(key.startswith("transformer.") for key in weights)
+        prefix = _prefix_in_use(weights, "transformer.")
         shapes = _gpt2(config, layers, prefix)
 
     tally = Tally()
