@@ -21,7 +21,8 @@ def test_a_patch_finds_its_targets_unless_its_versions_exclude_these(name):
     patch = PATCHES[name]
     places = [each.split(":") for each in (*patch.targets, *patch.uses)]
     installed = [place for place in places if find_spec(place[0].partition(".")[0])]
-    assert installed, "none of its libraries is installed"
+    if not installed:
+        pytest.skip("none of its libraries is installed")
     missing = [
         f"{module}:{attribute}"
         for module, attribute in (installed if patch.applies() else ())
