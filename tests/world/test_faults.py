@@ -157,6 +157,10 @@ def test_waits(zero_world):
 """
 
 
+def listening(connections):
+    return {each.laddr for each in connections if each.status == "LISTEN"}
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="looks into /dev/shm")
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_nothing_outlives_the_controller(tmp_path, name):
@@ -164,13 +168,14 @@ def test_nothing_outlives_the_controller(tmp_path, name):
     session = Session(tmp_path, "--zero-stage=3", files={"test_a.py": WAITS})
     eventually((tmp_path / "running").exists)
     running = session.processes()
-    ports = {each.laddr for p in running for each in p.net_connections() if each.status == "LISTEN"}
+    ports = listening(each for process in running for each in process.net_connections())
     assert len(running) >= 8  # the controller, torchrun, and twice a host, a child and a sleep
     assert ports
 
     session.process.send_signal(getattr(signal, name))
     assert session.wait().status == (2 if name == "SIGINT" else -getattr(signal, name))
     eventually(lambda: not session.processes(), 10)
-    assert not ports & {each.laddr for each in psutil.net_connections() if each.status == "LISTEN"}
+    # A dying process loses its environment, by which it is found, before its sockets are closed.
+    eventually(lambda: not ports & listening(psutil.net_connections()), 10)
     # Another test may be using some for a while.
     eventually(lambda: set(os.listdir("/dev/shm")) <= shared_memory, 60)
