@@ -57,6 +57,7 @@ jobs:
       - run: bash .github/scripts/install.sh .venv
       - run: .venv/bin/python -m pytest examples
       - run: .venv/bin/zero3 matrix -- tests/patching/test_targets.py
+      - run: TEST_ALL_STACKS=1 .venv/bin/python -m pytest tests/harm/test_hub.py
 
   grid:
     needs: run

@@ -1,6 +1,7 @@
 """A tiny run changes nothing on the Hub. The Hub here is a mock on loopback."""
 
 import json
+import os
 import shutil
 import sys
 import threading
@@ -99,10 +100,16 @@ def hub():
         server.shutdown()
 
 
-@pytest.mark.parametrize("stack", [stack.name for stack in files.choose(None, [])])
+#: Each takes most of a minute, so CI tries the oldest and the installed, and the nightly run all.
+DATED = [stack.name for stack in files.choose(None, [])]
+STACKS = DATED if os.environ.get("TEST_ALL_STACKS") else [DATED[0], "installed"]
+
+
+@pytest.mark.parametrize("stack", STACKS)
 def test_no_route_writes_to_the_hub(tmp_path, hub, stack):
     status, text = run(
-        *(tmp_path, "--tiny", "--zero-world-size=1", f"--stack={stack}"),
+        *(tmp_path, "--tiny", "--zero-world-size=1"),
+        *([f"--stack={stack}"] if stack in DATED else []),
         *("train.py", json.dumps(SKIPPED | REFUSED)),
         script=SCRIPT,
         HF_ENDPOINT=hub.url,
