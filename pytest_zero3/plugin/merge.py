@@ -92,10 +92,9 @@ class Merger:
             for record in self._ranks
             for data in record.reports.values()
         ]
-        deaths = [record for record in self._ranks if explain.death(record)]
-        for record in deaths:
-            alike = [each.rank for each in deaths if explain.death(each) == explain.death(record)]
-            cause = explain.death(record) or ""
+        deaths = [(record, cause) for record in self._ranks if (cause := explain.death(record))]
+        for record, cause in deaths:
+            alike = [other.rank for other, its_cause in deaths if its_cause == cause]
             cause = re.sub("^was", "were", cause) if len(alike) > 1 else cause
             self._add_fault(Fault("Crash", f"{name_ranks(alike)} {cause}"), record.phase, record)
         if result.fault:

@@ -100,8 +100,8 @@ def hub():
         server.shutdown()
 
 
-#: Each takes most of a minute, so CI tries the oldest and the installed, and the nightly run all.
 DATED = [stack.name for stack in files.choose(None, [])]
+#: Each takes most of a minute, so CI tries the oldest and the installed, and the nightly run all.
 STACKS = DATED if os.environ.get("TEST_ALL_STACKS") else [DATED[0], "installed"]
 
 

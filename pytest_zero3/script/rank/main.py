@@ -73,13 +73,13 @@ def _is_ours(error: Exception) -> bool:
     return _is_our_file(last.filename) and not (passes_on or is_verdict)
 
 
-def _print_traceback(error: Exception, script: str) -> None:
+def _print_traceback(error: Exception, script: str, ours: bool) -> None:
     """Print it from the script's first frame on, without our patches unless one is at fault."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename != script:
         frames = frames.tb_next
     shown = traceback.TracebackException(type(error), error, frames)
-    if isinstance(error, Zero3Error) or not _is_ours(error):
+    if isinstance(error, Zero3Error) or not ours:
         shown.stack[:] = [frame for frame in shown.stack if not _is_our_file(frame.filename)]
     print(*shown.format(), sep="", end="", file=sys.stderr)
 
@@ -109,11 +109,9 @@ def main() -> None:
         runpy.run_path(script, run_name="__main__")
     except Exception as error:
         classes = [each.__name__ for each in type(error).mro()]
-        described = describe_error(error)
-        host.send(
-            {"kind": "raised", "error": described, "classes": classes, "ours": _is_ours(error)}
-        )
-        _print_traceback(error, script)
+        described, ours = describe_error(error), _is_ours(error)
+        host.send({"kind": "raised", "error": described, "classes": classes, "ours": ours})
+        _print_traceback(error, script, ours)
         sys.exit(1)
 
 
