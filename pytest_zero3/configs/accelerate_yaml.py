@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 from pytest_zero3.configs.pasted import unique
@@ -90,6 +91,10 @@ def _normalised(pairs: list[tuple[str, Any]]) -> Iterator[tuple[str, str]]:
             yield key, "false" if word == "no" and _NESTED.get(key) == _BOOLEAN else word
 
 
+_BRACKETS = {"[": 1, "{": 1, "]": -1, "}": -1}
+_MOST_DEPTH = 32
+
+
 def _parse(text: str) -> Any:
     """Parse YAML, keeping each value as text. Otherwise ``mixed_precision: no`` would be false."""
     import yaml
@@ -100,6 +105,9 @@ def _parse(text: str) -> Any:
 
     text = re.sub("[\u201c\u201d]", '"', re.sub("[\u2018\u2019]", "'", text)).expandtabs(2)
     try:
+        # PyYAML's scanner takes quadratic time over nested brackets.
+        if max(accumulate(_BRACKETS.get(char, 0) for char in text), default=0) > _MOST_DEPTH:
+            raise ValueError(f"its brackets are nested more than {_MOST_DEPTH} deep")
         if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
             raise ValueError("it uses YAML aliases; write their values out")
         return yaml.load(text, Loader)

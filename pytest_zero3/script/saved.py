@@ -13,7 +13,9 @@ from pytest_zero3.errors import Zero3Error
 from pytest_zero3.script.written import Writes
 from pytest_zero3.weights.base import Damaged, Weights
 from pytest_zero3.weights.checker import Checker
-from pytest_zero3.weights.discover import SUFFIXES, Checkpoint
+from pytest_zero3.weights.checkpoint import Checkpoint
+from pytest_zero3.weights.checks.configs import ConfigCheck
+from pytest_zero3.weights.discover import SUFFIXES
 from pytest_zero3.weights.findings import Finding
 from pytest_zero3.weights.formats.state_dict import NotWeights
 from pytest_zero3.weights.manifest import Manifest
@@ -38,7 +40,10 @@ def check_saved(writes: Writes) -> Iterator[SavedWeights]:
     for found in writes.checkpoints():
         write = writes.write_of(found)
         reference = _reference(found, write.models) if write and write.models else None
-        result = Checker(reference, scan=True).result(found, compare=True, needed=found.is_standard)
+        # The live model knows more than a config, and an adapter's base may have been a twin.
+        configs = ConfigCheck(quick=reference is not None or found.is_adapter)
+        checker = Checker(reference, scan=True, against_config=configs)
+        result = checker.result(found, compare=True, needed=found.is_standard)
         is_guess = found.path.is_file() and found.path.suffix not in (*SUFFIXES, ".json")
         if result and not (result.error and is_guess):
             line = _describe(*write.line) if write and write.line else None

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.script.plan import Plan
-from pytest_zero3.weights.discover import SUFFIXES, Checkpoint, discover, may_be_weights
+from pytest_zero3.weights.checkpoint import Checkpoint
+from pytest_zero3.weights.discover import SUFFIXES, discover, may_be_weights
 from pytest_zero3.weights.formats.sharded import read_file
 from pytest_zero3.weights.manifest import Manifest
 from pytest_zero3.world.records import JobResult

@@ -6,15 +6,12 @@ here imports peft: its classes have moved between releases, and its attribute na
 
 from __future__ import annotations
 
-import re
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from pytest_zero3.weights.base import Damaged, Spec, Weights
-from pytest_zero3.weights.formats.files import read_json
+from pytest_zero3.weights.base import Spec, Weights
+from pytest_zero3.weights.base_config import config_of
 from pytest_zero3.weights.names import without_wrappers
 from pytest_zero3.weights.peft_names import DORA_VECTOR, MODULES_TO_SAVE, PROMPT_ENCODER, saved_name
 from pytest_zero3.weights.prompts import prompt_tensors
@@ -218,20 +215,6 @@ def _embedding_keys(
 
 def _was_resized(model: Any, config: Any) -> bool:
     """Whether the vocabulary differs from that of the base model on disk."""
-    base = getattr(config, "base_model_name_or_path", None)
     size = getattr(getattr(model, "config", None), "vocab_size", None)
-    if not base or not size:
-        return False
-    file: object = Path(base, "config.json")
-    hub = sys.modules.get("huggingface_hub")
-    if hub and not Path(base).exists() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(base)):
-        try:
-            file = hub.try_to_load_from_cache(str(base), "config.json")
-        except ValueError:
-            return False
-    if not isinstance(file, str | Path) or not Path(file).is_file():
-        return False
-    try:
-        return bool(read_json(Path(file)).get("vocab_size", size) != size)
-    except Damaged:
-        return False
+    base = config_of(getattr(config, "base_model_name_or_path", None)) if size else None
+    return base is not None and bool(base.get("vocab_size", size) != size)

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.weights.checker import Checker
+from pytest_zero3.weights.checkpoint import NothingSaved
 from pytest_zero3.weights.checks.values import Tolerance
-from pytest_zero3.weights.discover import NothingSaved, discover, read_one
+from pytest_zero3.weights.choose import read_one
+from pytest_zero3.weights.discover import discover
 from pytest_zero3.weights.findings import Finding, has_error
 from pytest_zero3.weights.references import Reference, as_path
 from pytest_zero3.weights.render import render
@@ -32,14 +34,16 @@ class WeightsError(AssertionError):
         return type(self), (self.findings,)
 
 
-def assert_full_shapes(saved: Saved, reference: object = None) -> None:
+def assert_full_shapes(saved: Saved, reference: object = None, *, strict: bool = False) -> None:
     """Fail unless every saved tensor is whole; with a reference, unless keys and shapes match.
 
     ``saved`` is a mapping, a snapshot or a path. ``reference`` may also be a live model, and then
-    under ZeRO-3 every rank must make the call. No values are read from disk.
+    under ZeRO-3 every rank must make the call. No values are read from disk. With ``strict``,
+    keys that can be held neither to a reference nor to a config raise ``Zero3Error``.
     """
     __tracebackhide__ = True
-    _raise_for(_findings(saved, Checker(None if reference is None else Reference.of(reference))))
+    truth = None if reference is None else Reference.of(reference)
+    _raise_for(_findings(saved, Checker(truth), strict))
 
 
 def assert_same_weights(
@@ -60,13 +64,14 @@ def check_weights(
     reference: object = None,
     *,
     values: bool = False,
+    strict: bool = False,
     rtol: float = 0,
     atol: float = 0,
 ) -> list[Finding]:
     """The findings that ``zero3 check`` would print, warnings included. A fault does not raise."""
     tolerance = Tolerance(rtol, atol)
     truth = None if reference is None else Reference.of(reference)
-    return _findings(saved, Checker(truth, tolerance, scan=values))
+    return _findings(saved, Checker(truth, tolerance, scan=values), strict)
 
 
 def read_weights(path: str | os.PathLike[str]) -> Mapping[str, Tensor]:
@@ -77,10 +82,10 @@ def read_weights(path: str | os.PathLike[str]) -> Mapping[str, Tensor]:
     return read_one(place, discover(place))
 
 
-def _findings(saved: object, checker: Checker) -> list[Finding]:
+def _findings(saved: object, checker: Checker, strict: bool = False) -> list[Finding]:
     __tracebackhide__ = True
     try:
-        results = list(checker.results(saved))
+        results = [each.strictly() if strict else each for each in checker.results(saved)]
     except NothingSaved as nothing:
         return [nothing.finding]
     for result in results:

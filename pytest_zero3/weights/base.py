@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -34,8 +35,18 @@ class Spec(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def bits(self) -> int:
+        """The size of its values in a file."""
+        width = re.search(r"\d+", self.dtype)
+        return self.numel * (max(8, int(width[0])) if width else 8)
+
+    @property
     def dims(self) -> str:
         return str(list(self.shape))
+
+
+#: Each key's spec, with the function that reads its values.
+Parts = dict[str, tuple[Spec, Callable[[], "Tensor"]]]
 
 
 class StateDict(Mapping[str, "Tensor"]):
@@ -73,6 +84,10 @@ class Weights(StateDict):
     world_size: int | None = None
     config: dict[str, Any] | None = None
     adapter_config: dict[str, Any] | None = None
+    vouched: frozenset[str] = frozenset()
+    """The keys whose shapes the files show to be meant, even ``[0]``."""
+    torch_files: tuple[Path, ...] = ()
+    """The files that ``torch.save`` wrote, which have checksums."""
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.specs:
@@ -90,6 +105,11 @@ class Weights(StateDict):
 
     def __repr__(self) -> str:
         return f"<{len(self)} tensors in {self.path or self.format}>"
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether DeepSpeed saved it to resume from, under the live model's own keys."""
+        return self.format in ("deepspeed", "deepspeed-universal")
 
     @property
     def is_adapter(self) -> bool:

@@ -8,15 +8,18 @@ from pathlib import Path
 
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.weights.base import Damaged, Weights
-from pytest_zero3.weights.checks.adapter_config import check_adapter_config
-from pytest_zero3.weights.checks.keys import compare_specs, pair_keys
-from pytest_zero3.weights.checks.model_config import check_model_config
+from pytest_zero3.weights.checkpoint import Checkpoint, NothingSaved
+from pytest_zero3.weights.checks.configs import ConfigCheck
+from pytest_zero3.weights.checks.outcome import Coverage, Outcome
+from pytest_zero3.weights.checks.reference import compare
 from pytest_zero3.weights.checks.scan import Progress, check_values
 from pytest_zero3.weights.checks.structure import check_names, check_shapes
-from pytest_zero3.weights.checks.values import Tolerance, compare_values
-from pytest_zero3.weights.discover import Checkpoint, NothingSaved, discover
+from pytest_zero3.weights.checks.values import Tolerance
+from pytest_zero3.weights.discover import discover
 from pytest_zero3.weights.findings import Finding, finding, has_error, in_order
+from pytest_zero3.weights.formats.files import refuse
 from pytest_zero3.weights.formats.state_dict import NotWeights
+from pytest_zero3.weights.loading.isolation import Absurd
 from pytest_zero3.weights.recovery import with_recovery
 from pytest_zero3.weights.references import Reference, as_path, in_memory
 
@@ -33,6 +36,14 @@ class CheckResult:
     tensors: int | None = None
     compared: bool = False
     error: Zero3Error | None = None
+    coverage: Coverage = field(default_factory=Coverage)
+
+    def strictly(self) -> CheckResult:
+        """The same, but with no verdict if it is sound only as far as it could be checked."""
+        if self.error or has_error(self.findings) or not self.coverage.unchecked:
+            return self
+        problem = f"its keys were not all checked: {self.coverage.unchecked}"
+        return replace(self, error=refuse(self.path or "saved", problem))
 
 
 @dataclass
@@ -43,6 +54,9 @@ class Checker:
     scan: bool = False
     """Whether to look for NaN, infinity and idle adapters."""
     progress: Progress = iter
+    against_config: ConfigCheck = field(default_factory=ConfigCheck)
+    passed_over: dict[Path, str] = field(default_factory=dict)
+    """The files met beside a model that are no weights of it, each with what it is."""
 
     def results(self, saved: object) -> Iterator[CheckResult]:
         """One result for each set of weights. Raises ``NothingSaved`` if there is none."""
@@ -50,7 +64,7 @@ class Checker:
         if path is None:
             yield self._check(in_memory(saved, "saved"), None, compare=True)
             return
-        found = discover(path)
+        found = discover(path, self.passed_over)
         plan: dict[Path, str | None] = {}
         if self.reference is not None:
             found = self.reference.apart_from(path, found)
@@ -79,6 +93,8 @@ class Checker:
             result = self._check(found.read(), adapter, compare=compare)
         except Damaged as damage:
             result = CheckResult(found.path, damage.findings)
+        except Absurd as error:
+            result = CheckResult(found.path, error=refuse(found.path, str(error)))
         except Zero3Error as error:
             result = CheckResult(found.path, error=error)
         except NotWeights:
@@ -90,54 +106,69 @@ class Checker:
 
     def _check(self, weights: Weights, adapter: str | None, *, compare: bool) -> CheckResult:
         compare = compare and self.reference is not None
-        findings = list(weights.findings)
-        if not weights:
-            findings.append(finding("no-tensors"))
-        elif compare:
-            findings += self._against_reference(weights, adapter)
-        else:
-            findings += self._alone(weights, check_names(weights))
+        findings, coverage = [finding("no-tensors")], Coverage()
+        if weights and compare:
+            findings, coverage = self._against_reference(weights, adapter)
+        elif weights:
+            findings, coverage = self._alone(weights, check_names(weights))
+        findings = weights.findings + findings
         if self.scan:
-            findings += check_values(weights, self.progress)
+            findings += check_values(
+                weights, self.progress, is_compared=compare and self.tolerance is not None
+            )
         place = str(weights.path) if weights.path else None
         findings = [replace(each, path=each.path or place) for each in in_order(findings)]
-        return CheckResult(weights.path, findings, weights.format, len(weights), compare)
+        return CheckResult(
+            weights.path, findings, weights.format, len(weights), compare, coverage=coverage
+        )
 
     def _alone(
-        self, weights: Weights, known: list[Finding], paired: Iterable[str] = ()
-    ) -> list[Finding]:
+        self, weights: Weights, known: list[Finding], paired: Iterable[str] | None = None
+    ) -> tuple[list[Finding], Coverage]:
         """Add to the ``known`` findings those that need no reference, without repeating a key.
 
         The ``paired`` keys have the reference's shapes, so their shapes are not questioned.
         """
         truth = self.reference.whole.specs if self.reference and not self._is_void() else {}
         vouched = {k for k, s in weights.specs.items() if k in truth and truth[k].shape == s.shape}
-        more = check_shapes(weights, vouched.union(paired))
-        # Under the wrong names, everything that a config needs would seem to be missing.
-        if not any(each.code in _MISNAMED for each in known):
-            more = check_model_config(weights) + check_adapter_config(weights) + more
+        outcome = self._against_config(weights, known, is_compared=paired is not None)
+        vouched = vouched.union(paired or (), outcome.vouched, weights.vouched)
         findings = list(known)
         told = {key for each in known if each.code not in _MISNAMED for key in each.keys}
-        for each in more:
+        for each in outcome.findings + check_shapes(weights, vouched):
             keys = tuple(key for key in each.keys if key not in told)
             if each.code == "missing-keys" and any(old.code == each.code for old in known):
+                continue
+            # The reference knows better what a class of the user's own does without.
+            if each.code == "missing-keys" and paired is not None and all(outcome.coverage):
                 continue
             if keys or not each.keys:
                 same = keys[:1] == each.keys[:1]
                 trimmed = each if same else replace(each, expected=None, found=None)
                 findings = _merged(findings, replace(trimmed, keys=keys))
-                told.update(keys)
-        return findings
+                told.update(keys if each.code not in _MISNAMED else ())
+        return findings, outcome.coverage
+
+    def _against_config(
+        self, weights: Weights, known: list[Finding], *, is_compared: bool
+    ) -> Outcome:
+        # Under the wrong names, everything that a config needs would seem to be missing.
+        if any(each.code in _MISNAMED for each in known):
+            return Outcome(Coverage(unchecked="they are misnamed"))
+        return self.against_config(weights, is_compared=is_compared)
 
     def _is_void(self) -> bool:
         specs = self.reference.whole.specs.values() if self.reference else ()
         return not any(spec.numel for spec in specs)
 
-    def _against_reference(self, weights: Weights, adapter: str | None) -> list[Finding]:
+    def _against_reference(
+        self, weights: Weights, adapter: str | None
+    ) -> tuple[list[Finding], Coverage]:
         assert self.reference is not None
         if self._is_void():
-            if has_error(findings := self._alone(weights, check_names(weights))):
-                return findings
+            findings, coverage = self._alone(weights, check_names(weights))
+            if has_error(findings):
+                return findings, coverage
             raise Zero3Error(
                 "the reference holds no values, so nothing can be compared; use snapshot(model), "
                 "or a whole checkpoint"
@@ -148,13 +179,9 @@ class Checker:
                 "what this kind of adapter saves cannot be worked out from the model; "
                 "compare with an adapter saved without ZeRO"
             )
-        pairs, findings = pair_keys(weights, truth)
-        pairs, unlike = compare_specs(weights, truth, pairs, dtypes=self.tolerance is not None)
-        findings += unlike
-        if self.tolerance is not None:
-            pool = self.reference.whole
-            findings += compare_values(weights, truth, pairs, self.tolerance, pool, self.progress)
-        return self._alone(weights, findings, {key for key, _ in pairs})
+        pool = self.reference.whole
+        findings, paired = compare(weights, truth, pool, self.tolerance, self.progress)
+        return self._alone(weights, findings, paired)[0], Coverage("the reference")
 
 
 def _merged(findings: list[Finding], new: Finding) -> list[Finding]:

@@ -144,6 +144,23 @@ KINDS = {
         "training diverged, a cast to float16 overflowed, or unwritten memory was saved",
         "go back to an earlier checkpoint; prefer bfloat16 to float16",
     ),
+    "zero-filled": FindingKind(
+        "stretches of the weights are all zero",
+        "a rank's share was never gathered, or the file was made at full size and not filled",
+        "copy or save it again; for weights that are zero on purpose, compare with --reference",
+    ),
+    "cannot-resume": FindingKind(
+        "the weights are whole, but training cannot resume from them",
+        "the optimizer's files were removed or not copied",
+        "to resume, copy every *_optim_states.pt of this tag beside it",
+        "warning",
+    ),
+    "copies-disagree": FindingKind(
+        "the model's file and the optimizer's files disagree",
+        "they are from different saves, the optimizer was reset, or weights were set by hand",
+        "if files were copied by hand, copy one whole tag again",
+        "warning",
+    ),
     "inert-adapter": FindingKind(
         "the adapter changes nothing",
         "it is untrained, or its initial weights were saved in place of the trained ones",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from itertools import groupby
 
@@ -27,6 +28,20 @@ OUTPUT_EMBEDDING = re.compile(
 
 def without_wrappers(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in WRAPPERS)
+
+
+def common_prefix(longer: Iterable[str], shorter: Iterable[str]) -> str:
+    """Find a prefix of all ``longer`` keys whose removal makes more of them match ``shorter``."""
+    keys, known = list(longer), set(shorter)
+    votes: Counter[str] = Counter()
+    prefix = ""
+    for part in keys[0].split(".")[:-1] if keys else ():
+        prefix += f"{part}."
+        if not all(key.startswith(prefix) for key in keys):
+            break
+        votes[prefix] = sum(key.removeprefix(prefix) in known for key in keys)
+    best, matched = votes.most_common(1)[0] if votes else ("", 0)
+    return best if matched > sum(key in known for key in keys) else ""
 
 
 def natural(name: str) -> list[tuple[str, int]]:

@@ -53,6 +53,12 @@ def other_half(match: re.Match[str]) -> str:
     return key[:place] + {"A": "B", "B": "A"}[match["half"]] + key[place + 1 :]
 
 
+def rank_axis(key: str) -> int | None:
+    """The axis that is as long as the rank, for a matrix of LoRA or AdaLoRA."""
+    match = re.search(r"\.lora_(embedding_)?([ABE])(\.weight)?$", key)
+    return int(match[2] == "B") if match else None
+
+
 def is_ia3(key: str) -> bool:
     return key.endswith(".ia3_l")
 

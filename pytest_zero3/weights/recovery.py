@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.weights.base import Damaged
-from pytest_zero3.weights.discover import Checkpoint, latest_tag
+from pytest_zero3.weights.checkpoint import Checkpoint
 from pytest_zero3.weights.findings import Finding
+from pytest_zero3.weights.formats.rank_files import latest_tag
 from pytest_zero3.weights.formats.zero_ranks import read_zero_ranks
 from pytest_zero3.weights.peft_names import saved_name
 

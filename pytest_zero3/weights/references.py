@@ -10,7 +10,9 @@ from pathlib import Path
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.weights.adapters import adapter_by_names
 from pytest_zero3.weights.base import Weights
-from pytest_zero3.weights.discover import Checkpoint, NothingSaved, discover, main_weights, read_one
+from pytest_zero3.weights.checkpoint import Checkpoint, NothingSaved
+from pytest_zero3.weights.choose import main_weights, read_one
+from pytest_zero3.weights.discover import discover
 from pytest_zero3.weights.formats.state_dict import read_mapping
 from pytest_zero3.weights.manifest import is_model
 from pytest_zero3.weights.peft_names import saved_name
@@ -136,7 +138,7 @@ class Reference:
         as_model = sum(key in self.whole and key not in first for key in saved)
         if as_adapter > as_model or saved.is_adapter:
             return first
-        if saved.format == "deepspeed":  # Trainer leaves a peft model's frozen base out of these.
+        if saved.is_raw:  # Trainer leaves a peft model's frozen base out of these.
             base = frozenset(
                 key
                 for key in self.whole

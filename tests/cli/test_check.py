@@ -31,6 +31,7 @@ def check(capsys, tmp_path, monkeypatch):
 
 def test_sound(check):
     out = "sound  good.safetensors (safetensors, 1 tensor, shapes only)\n"
+    out += "       keys not checked: no config.json describes it; give --reference\n"
     assert check("good.safetensors") == (0, out, "")
 
 
@@ -85,9 +86,13 @@ def test_json(check):
                 "format": "safetensors",
                 "tensors": 1,
                 "compared": True,
+                "keys_checked": True,
+                "checked_against": "the reference",
+                "unchecked_because": None,
                 "error": None,
             }
         ],
+        "passed_over": [],
     }
     assert all(finding.pop(prose) for prose in ("message", "cause", "fix"))
     assert finding == {

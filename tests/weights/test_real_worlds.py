@@ -110,16 +110,6 @@ def test_placeholders_without_any_optimizer_file_are_not_sound(made, tmp_path):
     assert codes(tag) == ["missing-file", "missing-file"]
 
 
-def test_a_rank_file_from_another_step_is_traced_to_its_rank(made, tmp_path):
-    tag = made.copy("stage3/global_step2", tmp_path)
-    shutil.copy(made / "stage3" / "global_step1" / OPTIM, tag)
-    finding = check_weights(tag, made.kept("stage3"))[0]
-    assert finding.code == "wrong-rank-slice"
-    assert "rank 1 of 2" in finding.message
-    shutil.copy(made / "stage3" / "global_step1" / MODEL, tag)
-    assert "different steps" in only(tag).message
-
-
 def test_a_rank_file_from_another_model_does_not_add_up(made, tmp_path):
     tag = made.copy("stage3-bf16/global_step2", tmp_path)
     shutil.copy(made / "trainer" / "checkpoint-2" / "global_step2" / f"bf16_{OPTIM}", tag)

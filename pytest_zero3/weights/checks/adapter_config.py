@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from pytest_zero3.weights.base import Weights
-from pytest_zero3.weights.checks.model_config import mismatch, number
+from pytest_zero3.weights.checks.model_config import number
+from pytest_zero3.weights.checks.shapes import mismatch
 from pytest_zero3.weights.findings import Finding, Tally, finding
 from pytest_zero3.weights.peft_names import DORA_VECTOR, KEY_MARKERS, LORA_HALF, PROMPT, other_half
 
 _NEEDED = "keys that adapter_config.json needs are missing"
+
+
+def is_prompt(config: Mapping[str, Any]) -> bool:
+    """Whether the adapter is one prompt, whose shape its own config gives."""
+    return config.get("peft_type") in (
+        "PROMPT_TUNING",
+        "P_TUNING",
+        "PREFIX_TUNING",
+        "CPT",
+        "CARTRIDGE",
+    )
 
 
 def check_adapter_config(weights: Weights) -> list[Finding]:
@@ -33,7 +47,7 @@ def check_adapter_config(weights: Weights) -> list[Finding]:
         ]
     if kind == "LORA":
         _lora(weights, config, tally)
-    elif kind in ("PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING"):
+    elif is_prompt(config):
         _prompt(weights, config, tally)
     _modules_to_save(weights, config, tally)
     findings = tally.findings()
@@ -44,6 +58,7 @@ def check_adapter_config(weights: Weights) -> list[Finding]:
 
 
 def _lora(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
+    ranks_of = _Ranks(config)
     for key, spec in weights.specs.items():
         match = LORA_HALF.fullmatch(key)
         if not match:
@@ -54,7 +69,7 @@ def _lora(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
         has_magnitude = magnitude in weights or f"{magnitude}.weight" in weights
         if config.get("use_dora") and match["half"] == "A" and not has_magnitude:
             tally.add("missing-keys", magnitude, _NEEDED)
-        ranks = _ranks(config, match["layer"])
+        ranks = ranks_of(match["layer"])
         # Block-diagonal LoRA stores one half packed.
         if len(spec.shape) < 2 or not all(ranks) or config.get("use_bdlora"):
             continue
@@ -69,20 +84,32 @@ def _lora(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
             tally.add("config-mismatch", key, expected=said, found=spec.dims)
 
 
-def _ranks(config: dict[str, Any], layer: str) -> list[int]:
-    """The ranks that this layer may have."""
-    patterns = config.get("rank_pattern")
-    patterns = patterns if isinstance(patterns, dict) else {}
-    if config.get("target_parameters"):  # Their patterns name the parameter, which keys do not.
-        return [number(config, "r"), *(number(patterns, pattern) for pattern in patterns)]
-    name = layer.removeprefix("base_model.model.")
-    for pattern in patterns:
-        try:
-            if re.fullmatch(rf"(.*\.)?({pattern})", name):
-                return [number(patterns, pattern)]
-        except re.error:
-            continue
-    return [number(config, "r")]
+class _Ranks:
+    """Gives the ranks that a layer may have. Methods such as EVA write a pattern for each layer."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        given = config.get("rank_pattern")
+        given = given if isinstance(given, dict) else {}
+        self._usual = [number(config, "r")]
+        if config.get("target_parameters"):  # Their patterns name the parameter, which keys do not.
+            self._usual += {number(given, pattern) for pattern in given}
+            given = {}
+        self._names: dict[str, tuple[int, int]] = {}
+        self._patterns = []
+        for place, pattern in enumerate(given):
+            if re.fullmatch(r"\w+(\.\w+)*", pattern):
+                self._names[pattern] = place, number(given, pattern)
+                continue
+            with suppress(re.error):
+                compiled = re.compile(rf"(.*\.)?({pattern})")
+                self._patterns.append((compiled, (place, number(given, pattern))))
+
+    def __call__(self, layer: str) -> list[int]:
+        name = layer.removeprefix("base_model.model.")
+        ends = (name.split(".", cut)[-1] for cut in range(name.count(".") + 1))
+        matches = [self._names[end] for end in ends if end in self._names]
+        matches += [entry for pattern, entry in self._patterns if pattern.fullmatch(name)]
+        return [min(matches)[1]] if matches else self._usual
 
 
 def _prompt(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
@@ -91,7 +118,7 @@ def _prompt(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
         tally.add("missing-keys", PROMPT, _NEEDED)
         return
     tokens, width = number(config, "num_virtual_tokens"), number(config, "token_dim")
-    if config["peft_type"] == "PREFIX_TUNING":
+    if config["peft_type"] in ("PREFIX_TUNING", "CARTRIDGE"):
         expected = (tokens, 2 * number(config, "num_layers") * width)
     else:
         expected = (tokens * (number(config, "num_transformer_submodules") or 1), width)

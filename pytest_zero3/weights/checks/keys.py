@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
-
 from pytest_zero3.weights.base import FLOATS, Weights
-from pytest_zero3.weights.checks.model_config import mismatch
+from pytest_zero3.weights.checks.shapes import mismatch
 from pytest_zero3.weights.findings import Finding, Tally, finding
-from pytest_zero3.weights.names import INPUT_EMBEDDING, OUTPUT_EMBEDDING, WRAPPERS, without_wrappers
+from pytest_zero3.weights.names import (
+    INPUT_EMBEDDING,
+    OUTPUT_EMBEDDING,
+    WRAPPERS,
+    common_prefix,
+    without_wrappers,
+)
 from pytest_zero3.weights.peft_names import saved_name
 
 Pairs = list[tuple[str, str]]
@@ -24,18 +27,18 @@ def pair_keys(saved: Weights, reference: Weights) -> tuple[Pairs, list[Finding]]
         name = key
         if name not in reference and (wrappers := WRAPPERS.intersection(key.split("."))):
             name = without_wrappers(key)
-            if saved.format != "deepspeed":
+            if not saved.is_raw:
                 tally.add("wrapper-name-in-keys", key, found=min(wrappers))
         if name not in reference and saved_name(name) in reference:
             name = saved_name(name)
-            if saved.format != "deepspeed":
+            if not saved.is_raw:
                 tally.add("adapter-name-in-keys", key, expected=name)
         names[key] = name if name in reference else bare.get(name, name)
     findings = tally.findings()
 
-    extra, lacking = _common_prefix(names.values(), reference), ""
+    extra, lacking = common_prefix(names.values(), reference), ""
     if not extra:
-        lacking = _common_prefix(reference, set(names.values()))
+        lacking = common_prefix(reference, set(names.values()))
     if extra or lacking:
         names = {key: lacking + name.removeprefix(extra) for key, name in names.items()}
         message = f"every key starts with {extra!r}" if extra else f"every key lacks {lacking!r}"
@@ -71,20 +74,6 @@ def pair_keys(saved: Weights, reference: Weights) -> tuple[Pairs, list[Finding]]
         else:
             tally.add("unexpected-keys", key)
     return pairs, findings + tally.findings()
-
-
-def _common_prefix(longer: Iterable[str], shorter: Iterable[str]) -> str:
-    """Find a prefix of all ``longer`` keys whose removal makes more of them match ``shorter``."""
-    keys, known = list(longer), set(shorter)
-    votes: Counter[str] = Counter()
-    prefix = ""
-    for part in keys[0].split(".")[:-1] if keys else ():
-        prefix += f"{part}."
-        if not all(key.startswith(prefix) for key in keys):
-            break
-        votes[prefix] = sum(key.removeprefix(prefix) in known for key in keys)
-    best, matched = votes.most_common(1)[0] if votes else ("", 0)
-    return best if matched > sum(key in known for key in keys) else ""
 
 
 def _restores_ties(weights: Weights) -> bool:

@@ -1,4 +1,4 @@
-"""Shapes and keys against a transformers ``config.json``, without importing transformers.
+"""Shapes and keys against ``config.json`` for ``--quick``, and where transformers cannot be asked.
 
 Architectures reuse names for different things, so each rule is held to the models it is true of.
 """
@@ -8,7 +8,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from pytest_zero3.weights.base import Spec, Weights
+from pytest_zero3.weights.base import Weights
+from pytest_zero3.weights.checks.shapes import mismatch
 from pytest_zero3.weights.checks.structure import quantized_keys
 from pytest_zero3.weights.findings import Finding, Tally, finding
 
@@ -34,28 +35,6 @@ _COUNTED = _LLAMA_LIKE | {
 
 def _prefix_in_use(weights: Weights, prefix: str) -> str:
     return prefix if any(key.startswith(prefix) for key in weights) else ""
-
-
-def mismatch(found: Spec, expected: tuple[int, ...]) -> str | None:
-    """The code for a shape that is a placeholder or a partition of the expected one, else None."""
-    whole = Spec(expected, found.dtype)
-    if found.shape == (0,):
-        return "empty-tensors"
-    if len(found.shape) == 1 and len(expected) > 1 and found.numel >= whole.numel:
-        return "partial-tensors" if found.numel < 2 * whole.numel else None
-    if len(found.shape) == 1:
-        return "partial-tensors" if _is_share(found.numel, whole.numel) else None
-    if len(found.shape) == len(expected) > 1 and found.shape[1:] == expected[1:]:
-        return "partial-tensors" if _is_share(found.shape[0], expected[0]) else None
-    return None
-
-
-def _is_share(part: int, whole: int) -> bool:
-    """Whether one rank's partition would have this size, at some world size."""
-    if not 0 < part < whole:
-        return False
-    sizes = {max(2, whole // part), -(-whole // part)}
-    return any(part in (whole // size, -(-whole // size)) for size in sizes)
 
 
 def number(config: dict[str, Any], *names: str) -> int:
@@ -88,8 +67,11 @@ def check_model_config(weights: Weights) -> list[Finding]:
     )
     for key, spec in weights.specs.items():
         expected = shapes.get(key)
-        if vocabulary and _VOCABULARY.fullmatch(key) and kind in _COUNTED | {"t5", "bart"}:
+        if _VOCABULARY.fullmatch(key) and kind in _COUNTED | {"t5", "bart"}:
             expected = (vocabulary, hidden)
+            if isinstance(stated := config.get("vocab_size"), int) and stated <= 0:
+                said = f"a vocabulary of {stated} by config.json"
+                tally.add("config-mismatch", key, expected=said, found=spec.dims)
         elif expected is None and kind in _COUNTED and key.endswith("input_layernorm.weight"):
             expected = (hidden,)
         if expected and all(expected) and spec.shape != expected and key not in packed:

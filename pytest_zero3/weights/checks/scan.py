@@ -1,4 +1,4 @@
-"""Faults that show in the values without a reference: NaN, infinity and an idle adapter."""
+"""Faults that show in the values without a reference: NaN, zeros and an idle adapter."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from pytest_zero3.weights.base import Weights
+from pytest_zero3.weights.base import FLOATS, Weights
 from pytest_zero3.weights.checks.structure import quantized_keys
+from pytest_zero3.weights.checks.zeros import ZeroStretches
 from pytest_zero3.weights.findings import Finding, Tally, finding
+from pytest_zero3.weights.formats.archives import failed_checksum
 from pytest_zero3.weights.peft_names import LORA_HALF, is_ia3, saved_name
 
 if TYPE_CHECKING:
@@ -32,8 +34,9 @@ def chunks(tensor: Tensor) -> Iterator[Tensor]:
     yield from tensor.reshape(-1).split(CHUNK)
 
 
-def check_values(weights: Weights, progress: Progress) -> list[Finding]:
-    tally = Tally()
+def check_values(weights: Weights, progress: Progress, *, is_compared: bool) -> list[Finding]:
+    """Where a reference has vouched for the values, zeros are not questioned."""
+    tally, zeros = Tally(), ZeroStretches()
     packed = quantized_keys(weights)
     layers: dict[str, bool] = {}
     inert = []
@@ -52,6 +55,8 @@ def check_values(weights: Weights, progress: Progress) -> list[Finding]:
         if nans or infinities:
             found = f"{nans:,} NaN and {infinities:,} infinite among {tensor.numel():,} values"
             tally.add("non-finite", key, found=found)
+        if not is_compared and dtype in FLOATS:
+            zeros.add(key, tuple(tensor.shape), chunks(tensor))
         name = saved_name(key)
         if match := LORA_HALF.fullmatch(name):
             layer, idle = match["layer"], not tensor.any()
@@ -62,8 +67,16 @@ def check_values(weights: Weights, progress: Progress) -> list[Finding]:
         layers[layer] = layers.get(layer, False) or idle
         if idle:
             inert.append(key)
-    findings = tally.findings()
+    findings = _checksums(weights) + tally.findings() + zeros.findings()
     if layers and all(layers.values()):
         message = "the adapter's layers change nothing: they are as initialised"
         findings.append(finding("inert-adapter", message, keys=inert))
     return findings
+
+
+def _checksums(weights: Weights) -> list[Finding]:
+    return [
+        finding("damaged-file", path=path, found=f"a failed checksum in {entry}")
+        for path in weights.torch_files
+        if (entry := failed_checksum(path))
+    ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from pytest_zero3.weights.base import FLOATS, Spec, Weights
 from pytest_zero3.weights.findings import Finding, Tally, finding
@@ -16,6 +17,7 @@ _MATRIX = re.compile(
 _FLAT_BUFFER = re.compile(r"(^|\.)_?flat_param(_\d+)?$")
 # Empty by design: quantization observers before they have seen data, and the like.
 _MAY_BE_EMPTY = re.compile(r"(^|\.)(_extra_state|min_val|max_val|_?dummy\w*)$")
+_PAYLOAD = re.compile(r"(weight|weight_packed|_blocks|W_q)$")
 _QUANTIZED = re.compile(
     r"\.(weight\.(absmax|quant_map|quant_state\..+)|SCB|weight_scale(_inv)?|weight_format|W_q)$"
 )
@@ -30,12 +32,13 @@ def quantized_keys(weights: Weights) -> set[str]:
 def check_shapes(weights: Weights, vouched: set[str]) -> list[Finding]:
     """Find placeholders and flattened tensors. The ``vouched`` keys match a reference's shapes."""
     tally = Tally()
-    packed = quantized_keys(weights)
+    # FP8 keeps its shape.
+    packed = quantized_keys(weights) - {k for k, s in weights.specs.items() if "float8" in s.dtype}
     for key, spec in weights.specs.items():
         if key in vouched:
             continue
         if spec.shape == (0,):
-            is_weight = spec.dtype in FLOATS or key.endswith("weight")
+            is_weight = "float" in spec.dtype or _PAYLOAD.search(key)
             if is_weight and not _MAY_BE_EMPTY.search(key):
                 tally.add("empty-tensors", key, found=spec.dims)
         elif len(spec.shape) == 1 and key not in packed and _should_be_matrix(key, weights.specs):
@@ -53,7 +56,7 @@ def _should_be_matrix(key: str, specs: dict[str, Spec]) -> bool:
 
 def check_names(weights: Weights) -> list[Finding]:
     """Find names that no loader of this file would know. It is used only without a reference."""
-    if weights.format == "deepspeed":  # It is only ever loaded back into the same wrappers.
+    if weights.is_raw:  # It is only ever loaded back into the same wrappers.
         return []
     tally = Tally()
     for key in weights:
@@ -66,7 +69,7 @@ def check_names(weights: Weights) -> list[Finding]:
     if named and weights.is_adapter:
         expected = saved_name(named[0])
         findings.append(finding("adapter-name-in-keys", keys=named, expected=expected))
-    elif named and weights.config is not None:
+    elif named and weights.config is not None and not _has_own_adapters(weights.config):
         findings.append(
             finding(
                 "adapter-name-in-keys",
@@ -76,3 +79,11 @@ def check_names(weights: Weights) -> list[Finding]:
             )
         )
     return findings
+
+
+def _has_own_adapters(config: dict[str, Any]) -> bool:
+    """Whether LoRA layers are part of the architecture, as Phi-4-multimodal's are."""
+    # Latent attention has settings such as q_lora_rank, and no adapters.
+    return any(
+        re.search(r"(^|_)lora(_config|_adaptations)?$", name) and config[name] for name in config
+    )

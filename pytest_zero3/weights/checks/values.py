@@ -139,6 +139,8 @@ def _difference(
 ) -> _Difference | None:
     import torch
 
+    if "float4" in str(found.dtype):  # torch can do nothing with these but view their bytes.
+        found, expected = found.view(torch.uint8), expected.view(torch.uint8)
     dtypes = Spec.of(found).dtype, Spec.of(expected).dtype
     is_float = "float" in dtypes[0]
     count, first, last, largest = 0, 0, 0, 0.0

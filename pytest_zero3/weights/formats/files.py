@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import os
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +54,16 @@ def peek(path: Path) -> tuple[bytes, int]:
     if b"version https://git-lfs" in head[:32]:
         raise Damaged(finding("lfs-pointer", path=path))
     return head, status.st_size
+
+
+@contextmanager
+def native_name(path: Path) -> Iterator[str]:
+    """A name by which native code can open the file. It takes none that is not UTF-8."""
+    if str(path).isprintable():
+        yield str(path)
+        return
+    with open(path, "rb") as file:
+        yield f"/dev/fd/{file.fileno()}"
 
 
 def read_text(path: Path, errors: str = "strict") -> str:

@@ -12,6 +12,7 @@ from pytest_zero3.weights.formats.files import (
     HEADER_LIMIT,
     damaged,
     describe_exception,
+    native_name,
     peek,
     refuse,
 )
@@ -35,6 +36,12 @@ _DTYPES = {
 }
 
 
+def _spec_of(shape: list[int], dtype: str) -> Spec:
+    if dtype == "F4" and shape:  # The header counts 4-bit values, and torch pairs of them.
+        return Spec((*shape[:-1], shape[-1] // 2), "float4_e2m1fn_x2")
+    return Spec(tuple(shape), _DTYPES.get(dtype, dtype))
+
+
 def read_safetensors(path: Path) -> Weights:
     from safetensors import SafetensorError, safe_open
 
@@ -48,11 +55,10 @@ def read_safetensors(path: Path) -> Weights:
         )
     specs = {}
     try:
-        with safe_open(path, framework="numpy") as file:
+        with native_name(path) as native, safe_open(native, framework="numpy") as file:
             for name in file.keys():  # noqa: SIM118 (not a dict)
                 view = file.get_slice(name)
-                dtype = view.get_dtype()
-                specs[name] = Spec(tuple(view.get_shape()), _DTYPES.get(dtype, dtype))
+                specs[name] = _spec_of(view.get_shape(), view.get_dtype())
     except SafetensorError as error:
         raise damaged(path, f"{size:,} bytes ({describe_exception(error)})") from None
 
@@ -70,9 +76,11 @@ def read_safetensors(path: Path) -> Weights:
 def _open(path: Path) -> Callable[[str], Tensor]:
     from safetensors import safe_open
 
-    try:
-        read: Callable[[str], Tensor] = safe_open(path, framework="pt", backend="pread").get_tensor
-    except TypeError:  # Older releases can only map the file.
-        file = safe_open(path, framework="pt")
-        return lambda name: copy_out(file.get_tensor(name))
+    with native_name(path) as native:
+        try:
+            opened = safe_open(native, framework="pt", backend="pread")
+        except TypeError:  # Older releases can only map the file.
+            file = safe_open(native, framework="pt")
+            return lambda name: copy_out(file.get_tensor(name))
+    read: Callable[[str], Tensor] = opened.get_tensor
     return read

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path, PurePosixPath
 
+from pytest_zero3.errors import Zero3Error
 from pytest_zero3.weights.base import Damaged, Weights
 from pytest_zero3.weights.findings import Finding, Tally, finding
 from pytest_zero3.weights.formats.files import damaged, read_json, refuse
@@ -29,6 +31,13 @@ def weight_map(index: Path) -> dict[str, str]:
         if file.is_absolute() or ".." in file.parts or not name.isprintable() or not file.name:
             raise refuse(index, f"it points outside its folder, to {name!r}; correct the index")
     return listed
+
+
+def shards_of(index: Path) -> set[str]:
+    try:
+        return {os.path.normpath(name) for name in weight_map(index).values()}
+    except (Damaged, Zero3Error):  # Reported when the index is read.
+        return set()
 
 
 def read_sharded(index: Path) -> Weights:
@@ -69,6 +78,7 @@ def read_sharded(index: Path) -> Weights:
         index,
         noticed,
         ties={key: names for shard in shards.values() for key, names in shard.ties.items()},
+        torch_files=tuple(path for shard in shards.values() for path in shard.torch_files),
     )
 
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_zero3.weights.base import Spec, Weights, require_whole, tie_groups
 from pytest_zero3.weights.findings import Finding, finding
-from pytest_zero3.weights.formats.unpickle import unpickle
+from pytest_zero3.weights.formats.files import refuse
+from pytest_zero3.weights.formats.unpickle import Inert, unpickle
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,12 +33,44 @@ def read_torch_file(path: Path) -> Weights:
         raise NotWeights
     state = _innermost(content)
     tensors = dict(_tensors(state))
-    if content and state is content and not tensors:
+    if content and state is content and not tensors and not _lost_nest(content):
         raise NotWeights
+    if state is content and _is_only_state(tensors):
+        if any(isinstance(content.get(key), Inert) for key in _NESTS):
+            raise refuse(path, "it holds a pickled model object; save its state_dict() instead")
+        if _lost_nest(content):
+            tensors = {}
     weights = _weights("torch", tensors, copy)
-    weights.path = path
-    weights.findings += _bloat(tensors)
+    weights.path, weights.torch_files = path, (path,)
+    weights.findings += _bloat(tensors) + _lost_copies(content, state, tensors)
     return weights
+
+
+def _lost_nest(content: Mapping[Any, Any]) -> bool:
+    """Whether None stands for the state dict, as a gather gives on every rank but 0."""
+    return any(key in content and content[key] is None for key in _NESTS)
+
+
+def _is_only_state(tensors: Mapping[str, Tensor]) -> bool:
+    """Whether these are at most counters, a loss and random state."""
+    return not any(each.is_floating_point() and each.dim() for each in tensors.values())
+
+
+def _lost_copies(
+    content: Mapping[Any, Any], state: Mapping[Any, Any], tensors: Mapping[str, Tensor]
+) -> list[Finding]:
+    """Find placeholders in another copy of the weights that is beside them, such as an average."""
+    if state is content:
+        return []
+    whole = {key for key, tensor in tensors.items() if tensor.numel()}
+    beside = {name: value for name, value in content.items() if name not in _NESTS}
+    lost = [
+        key
+        for key, tensor in _tensors(beside)
+        if tensor.shape == (0,)
+        and any(key.split(".", cut)[-1] in whole for cut in range(1, key.count(".") + 1))
+    ]
+    return [finding("empty-tensors", keys=lost, found="[0]")] if lost else []
 
 
 def _innermost(state: Mapping[Any, Any]) -> Mapping[Any, Any]:

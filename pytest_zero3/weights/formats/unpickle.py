@@ -1,63 +1,83 @@
-"""Loading a torch file without running anything in it."""
+"""Loading a torch file without running anything in it.
+
+torch's weights-only load does the work. Any class or function that it would refuse is bound to an
+inert stand-in, and so is neither imported nor called.
+"""
 
 from __future__ import annotations
 
 import pickle
-import pickletools
 import re
 import sys
 import warnings
 import zipfile
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_zero3.weights.formats.files import damaged, describe_exception, peek, refuse
+from pytest_zero3.weights.formats.files import (
+    damaged,
+    describe_exception,
+    native_name,
+    peek,
+    refuse,
+)
 from pytest_zero3.weights.formats.mapped import copy_out
+from pytest_zero3.weights.formats.pickled_names import Names, pickled_names
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# What trainers pickle beside the weights. None of it is imported or called: each name is bound
-# to an inert class that keeps nothing.
-_ALLOWED = re.compile(
-    r"(deepspeed|lightning|lightning_fabric|pytorch_lightning|transformers|accelerate|peft|trl"
-    r"|omegaconf|numpy|pathlib|datetime|typing|torch\.optim)\.[\w.]+"
-    r"|argparse\.Namespace|types\.SimpleNamespace|collections\.defaultdict"
-    r"|builtins\.(dict|list|tuple|frozenset|int|long|float|str|unicode|bool|range|slice)"
-    # Python before 3.11.5 pickles a member of an enum, such as DeepSpeed's stage, as this call.
-    r"|builtins\.getattr"
+# Bound from the start, which spares most files a search for their names.
+_USUAL: Names = dict.fromkeys(
+    (
+        "deepspeed.runtime.fp16.loss_scaler.LossScaler",
+        "deepspeed.runtime.zero.config.ZeroStageEnum",
+        "deepspeed.utils.tensor_fragment.fragment_address",
+    )
 )
-# Bound from the start, since each name that is met unbound costs another load.
-_USUAL = (
-    "deepspeed.runtime.fp16.loss_scaler.LossScaler",
-    "deepspeed.runtime.zero.config.ZeroStageEnum",
-    "deepspeed.utils.tensor_fragment.fragment_address",
+# These would be inert here too, but a file that names them is no mere checkpoint.
+_RUNS_COMMANDS = re.compile(
+    r"(os|posix|nt|sys|subprocess|runpy|socket|shutil)\.[\w.]+"
+    r"|(builtins|_?io)\.(eval|exec|compile|open|__import__)"
 )
-_MOST_NAMES = 200
+_SHARDED = re.compile(r"torch\.distributed\..*\.(DTensor|ShardedTensor)")
+_OLD_MAGIC = pickle.dumps(0x1950A86A20F9469CFC6C, 2)[2:-1]
 
 
-class _Inert:
+class Inert:
+    """Stands in for an object, and keeps nothing of it."""
+
     def __init__(self, *_: object) -> None:
         pass
 
-    def __new__(cls, *_: object) -> _Inert:
+    def __new__(cls, *_: object) -> Inert:
         return super().__new__(cls)
 
     def __setstate__(self, _: object) -> None:
         pass
 
 
-def _inert(name: str) -> Callable[..., object]:
-    # torch fills only true dicts with items.
-    if name.endswith((".AttributeDict", ".DotDict")):
-        return OrderedDict
-    return (lambda *_: {}) if name == "collections.defaultdict" else _Inert
+# torch fills only true dicts and lists with items.
+class _AsDict:
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+class _AsList:
+    def __new__(cls, *_: object) -> Any:
+        return []
+
+
+_STAND_INS: dict[type | None, type] = {None: Inert, dict: _AsDict, list: _AsList}
 
 
 def is_torch_file(head: bytes) -> bool:
-    return head.startswith((b"PK", pickle.PROTO))
+    """Whether a file starts as torch's do, or as one of them that was cut very short."""
+    if head.startswith(pickle.PROTO):
+        return _OLD_MAGIC in head[:32] or _OLD_MAGIC.startswith(head[2:])
+    return b"PK\3\4".startswith(head[:4])
 
 
 def unpickle(path: Path) -> tuple[Any, Callable[[Tensor], Tensor]]:
@@ -69,73 +89,74 @@ def unpickle(path: Path) -> tuple[Any, Callable[[Tensor], Tensor]]:
 
     import torch
 
-    names = list(_USUAL)
+    names = _USUAL
     while True:
-        bound: list[Any] = [(_inert(name), name) for name in names]
         try:
-            with warnings.catch_warnings(), torch.serialization.safe_globals(bound):
-                warnings.simplefilter("ignore")
-                content = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+            return _load(path, names, mappable), copy_out if mappable else torch.clone
         except pickle.UnpicklingError as error:
-            names.append(_next_name(path, size, error, names))
+            if names is not _USUAL:
+                raise _rejected(path, error) from None
+            names = _names_in(path, size)
         except Exception as error:  # Corrupt bytes surface as almost any exception.
             if isinstance(error, MemoryError) or "mmap" in str(error):
                 raise refuse(
                     path, "too large to load here; use a machine with more memory"
                 ) from None
+            if any("_rebuild_from_type" in name for name in names):
+                raise refuse(
+                    path, "it holds tensors of a class of their own; save plain tensors"
+                ) from None
             raise damaged(path, f"{size:,} bytes ({describe_exception(error)})") from None
-        else:
-            return content, copy_out if mappable else torch.clone
+
+
+def _load(path: Path, names: Names, mappable: bool) -> Any:
+    import torch
+
+    # torch keeps what it allows by itself, whatever is bound here.
+    bound: list[Any] = [(_STAND_INS[kind], name) for name, kind in names.items()]
+    with warnings.catch_warnings(), torch.serialization.safe_globals([Inert, *bound]):
+        warnings.simplefilter("ignore")
+        with native_name(path) as name:
+            return torch.load(name, map_location="cpu", weights_only=True, mmap=mappable)
+
+
+def _names_in(path: Path, size: int) -> Names:
+    try:
+        names = pickled_names(path)
+    except (ValueError, zipfile.BadZipFile) as error:
+        raise damaged(path, f"{size:,} bytes ({describe_exception(error)})") from None
+    for name in names:
+        if _RUNS_COMMANDS.fullmatch(name):
+            problem = f"loading it would run {name[:100]}, which is not on the allow-list"
+            raise refuse(path, f"{problem}; save a plain state dict, or safetensors")
+        if match := _SHARDED.fullmatch(name):
+            raise refuse(
+                path,
+                f"it holds {match[1]}s, as FSDP and tensor parallelism make, and only ZeRO's "
+                "partitions can be judged; save a full state dict and check that",
+            )
+    return names
 
 
 def _can_map(path: Path, size: int) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             entries = archive.infolist()
-            if any(entry.filename.endswith("/constants.pkl") for entry in entries):
-                raise refuse(path, "a TorchScript program; save its state_dict() instead")
             orders = [
                 archive.read(each) for each in entries if each.filename.endswith("/byteorder")
             ]
     except (zipfile.BadZipFile, ValueError, OSError, EOFError, RuntimeError):
         raise damaged(path, f"{size:,} bytes of an incomplete zip archive") from None
+    if any(entry.filename.endswith("/constants.pkl") for entry in entries):
+        raise refuse(path, "a TorchScript program; save its state_dict() instead")
     stored = all(entry.compress_type == zipfile.ZIP_STORED for entry in entries)
     return stored and orders in ([], [sys.byteorder.encode()])
 
 
-def _is_cut_short(path: Path) -> bool:
-    """Whether a file in torch's old format ends inside one of its first four pickles."""
-    with open(path, "rb") as file:
-        try:
-            for _ in range(4):
-                if file.peek(1).startswith(pickle.PROTO):
-                    deque(pickletools.genops(file), maxlen=0)
-        except (ValueError, OverflowError, MemoryError):
-            return True
-    return False
-
-
-def _next_name(path: Path, size: int, error: pickle.UnpicklingError, bound: list[str]) -> str:
-    """Return the allowed class that stopped a load, to be made inert. Raises for other causes."""
-    if _is_cut_short(path):
-        raise damaged(path, f"{size:,} bytes that end inside a pickle")
-    text = str(error)
-    if match := re.search(r"GLOBAL (\S+)", text):
-        # torch leaves "builtins." out of its message.
-        name = match[1] if "." in match[1] else f"builtins.{match[1]}"
-        if _ALLOWED.fullmatch(name) and name not in bound and len(bound) < _MOST_NAMES:
-            return name
-        raise refuse(
-            path,
-            f"loading it would run {name[:100]}, which is not on the allow-list; "
-            "save a plain state dict, or safetensors",
-        )
-    reason = text.partition("WeightsUnpickler error:")[2].strip().partition("\n")[0][:160]
-    operand = re.search(r"Unsupported operand (\d+)", reason)
-    # 149 opens a frame: a later pickle protocol, not corruption.
-    if operand and operand[1] != "149":
-        raise damaged(path, f"{size:,} bytes ({reason})")
-    raise refuse(
+def _rejected(path: Path, error: pickle.UnpicklingError) -> Exception:
+    """The error for a sound pickle that torch still does not take, as one of a later protocol."""
+    reason = str(error).partition("WeightsUnpickler error:")[2].strip().partition("\n")[0][:160]
+    return refuse(
         path,
         f"a weights-only load cannot read it ({reason or describe_exception(error)}); "
         "save a plain state dict with torch.save's defaults, or safetensors",

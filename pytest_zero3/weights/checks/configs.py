@@ -1,0 +1,68 @@
+"""Holds weights to the config beside them: by the libraries where possible, else by rules."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_zero3.weights.base import Weights
+from pytest_zero3.weights.base_config import config_of
+from pytest_zero3.weights.checks.adapter_base import check_on_base
+from pytest_zero3.weights.checks.adapter_config import check_adapter_config, is_prompt
+from pytest_zero3.weights.checks.adapter_gaps import check_gaps
+from pytest_zero3.weights.checks.architecture import check_architecture
+from pytest_zero3.weights.checks.model_config import check_model_config
+from pytest_zero3.weights.checks.outcome import Coverage, Outcome
+from pytest_zero3.weights.loading.isolation import Unchecked
+
+_QUICK = "--quick reads headers alone"
+
+
+@dataclass(frozen=True)
+class ConfigCheck:
+    #: Whether to leave transformers and peft unasked.
+    quick: bool = False
+    #: The config of every adapter's base model, in place of the one that the adapter names.
+    base: Mapping[str, Any] | None = None
+
+    def __call__(self, weights: Weights, *, is_compared: bool) -> Outcome:
+        if weights.adapter_config is not None:
+            return self._adapter(weights, weights.adapter_config, is_compared)
+        if weights.config is not None:
+            return self._model(weights)
+        if weights.is_raw:
+            return Outcome(Coverage("the checkpoint's own list of parameters"))
+        name = "adapter_config.json" if weights.is_adapter else "config.json"
+        return Outcome(Coverage(unchecked=f"no {name} describes it; give --reference"))
+
+    def _model(self, weights: Weights) -> Outcome:
+        try:
+            if self.quick:
+                raise Unchecked(_QUICK)
+            return check_architecture(weights)
+        except Unchecked as reason:
+            return Outcome(Coverage(unchecked=str(reason)), check_model_config(weights))
+
+    def _adapter(self, weights: Weights, config: Mapping[str, Any], is_compared: bool) -> Outcome:
+        findings = check_adapter_config(weights)
+        if any(each.code == "damaged-file" for each in findings):
+            return Outcome(Coverage(unchecked="adapter_config.json is damaged"), findings)
+        if is_compared:  # The reference knows the base better than its name does.
+            return Outcome(Coverage(), findings)
+        if is_prompt(config):
+            return Outcome(Coverage("adapter_config.json"), findings)
+        try:
+            outcome = check_on_base(weights, self._base_of(config))
+        except Unchecked as reason:
+            return Outcome(Coverage(unchecked=str(reason)), findings + check_gaps(weights))
+        return Outcome(outcome.coverage, findings + outcome.findings, outcome.vouched)
+
+    def _base_of(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self.quick:
+            raise Unchecked(_QUICK)
+        name = config.get("base_model_name_or_path")
+        if base := self.base or config_of(name, config.get("revision")):
+            return base
+        which = f"the base model {str(name)[:200]!r} is not here" if name else "it names no base"
+        raise Unchecked(f"{which}; give its config.json with --base")

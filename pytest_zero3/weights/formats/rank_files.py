@@ -1,0 +1,165 @@
+"""The files of one DeepSpeed tag: which there must be, loaded and in rank order."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pytest_zero3.weights.base import Damaged
+from pytest_zero3.weights.findings import Finding, finding
+from pytest_zero3.weights.formats.files import damaged, read_text, refuse
+from pytest_zero3.weights.formats.unpickle import unpickle
+from pytest_zero3.weights.names import natural
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+RANK_FILE = re.compile(
+    r"(?P<precision>bf16_)?(zero_pp_rank_(?P<rank>\d{1,6})_?)?mp_rank_(?P<slice>\d+)"
+    r"_(?P<kind>model|optim)_states\.pt"
+)
+#: The folder in which a universal checkpoint has a folder for each parameter.
+UNIVERSAL = "zero"
+_MOST_RANKS = 1_000_000
+
+
+@dataclass(eq=False)
+class RankFile:
+    path: Path
+    content: Mapping[str, Any]
+    copy: Callable[[Tensor], Tensor]
+
+    @classmethod
+    def load(cls, path: Path) -> RankFile:
+        content, copy = unpickle(path)
+        if not isinstance(content, Mapping):
+            raise damaged(path, f"a {type(content).__name__}", "a dict")
+        return cls(path, content, copy)
+
+    @property
+    def optimizer(self) -> Mapping[str, Any]:
+        return section(self.content, "optimizer_state_dict")
+
+    @property
+    def stated_world_size(self) -> int:
+        count = self.optimizer.get("partition_count", self.content.get("dp_world_size"))
+        counts = count if isinstance(count, list) else [count]
+        return max((n for n in counts if isinstance(n, int) and 0 < n < _MOST_RANKS), default=0)
+
+
+@dataclass
+class Tag:
+    folder: Path
+    #: At stage 3 one for each rank, and otherwise one in all.
+    models: list[RankFile]
+    optimizers: list[RankFile]
+    is_stage3: bool
+    is_universal: bool
+
+
+def section(mapping: Any, *names: str) -> Mapping[str, Any]:
+    """The mapping nested under these names, or an empty one."""
+    for name in names:
+        mapping = mapping.get(name) if isinstance(mapping, Mapping) else None
+    return mapping if isinstance(mapping, Mapping) else {}
+
+
+def latest_tag(folder: Path) -> str | None:
+    """The tag that DeepSpeed's ``latest`` file names."""
+    if not (folder / "latest").is_file():
+        return None
+    try:
+        # As DeepSpeed reads it, for which a byte-order mark is part of the name.
+        return read_text(folder / "latest", errors="replace").strip()
+    except Damaged:
+        return None
+
+
+def mixed(path: Path, what: str, found: str | None = None) -> Damaged:
+    return Damaged(
+        finding(
+            "damaged-file",
+            f"the rank files come from different {what}",
+            path=path,
+            found=found,
+            cause="a save went into a folder that already held another, or files were copied",
+            fix="copy one whole tag again, or save under a new tag",
+        )
+    )
+
+
+def load_tag(folder: Path) -> Tag:
+    names = sorted(os.listdir(folder))
+    matches = [match for name in names if (match := RANK_FILE.fullmatch(name))]
+    if any(int(match["slice"]) for match in matches) or any(
+        re.match(r"layer_\d+.*model_states\.pt|expp_rank_", name) for name in names
+    ):
+        raise refuse(
+            folder,
+            "tensor-, pipeline- and expert-parallel checkpoints are not read; check an export",
+        )
+    files = _load_all([folder / match[0] for match in matches])
+    if "offloaded_tensors" in names or any(map(_is_on_nvme, files.values())):
+        raise refuse(
+            folder,
+            "its optimizer was offloaded to NVMe, whose swap files are not read; check an export",
+        )
+    size = _world_size(folder, files, [int(match["rank"]) for match in matches if match["rank"]])
+    is_stage3 = any(m["rank"] and m["kind"] == "model" for m in matches) or any(
+        "fp32_flat_groups" in file.optimizer for file in files.values()
+    )
+    models = [f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt" for rank in range(size)]
+    models = models if is_stage3 else ["mp_rank_00_model_states.pt"]
+    has_optimizer = any(match["kind"] == "optim" for match in matches)
+    is_universal = not has_optimizer and (folder / UNIVERSAL).is_dir()
+    needs_optimizer = any(file.content.get("param_shapes") for file in files.values()) and (
+        is_stage3 or _was_cut_short(folder)
+    )
+    optimizers = []
+    if has_optimizer or (needs_optimizer and not is_universal):
+        precision = next((match["precision"] for match in matches if match["precision"]), "")
+        optimizers = [
+            f"{precision}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(size)
+        ]
+    if missing := [name for name in models + optimizers if name not in files]:
+        message = f"a rank's file is missing from a world of {size}"
+        raise Damaged(*(finding("missing-file", message, path=folder / name) for name in missing))
+    loaded = ([files[name] for name in each] for each in (models, optimizers))
+    return Tag(folder, next(loaded), next(loaded), is_stage3, is_universal)
+
+
+def _load_all(paths: list[Path]) -> dict[str, RankFile]:
+    files: dict[str, RankFile] = {}
+    broken: list[Finding] = []
+    for path in paths:
+        try:
+            files[path.name] = RankFile.load(path)
+        except Damaged as damage:
+            broken += damage.findings
+    if broken:
+        raise Damaged(*broken)
+    return files
+
+
+def _is_on_nvme(file: RankFile) -> bool:
+    zero = section(file.content, "ds_config", "zero_optimization")
+    return zero.get("stage") == 3 and section(zero, "offload_optimizer").get("device") == "nvme"
+
+
+def _world_size(folder: Path, files: Mapping[str, RankFile], ranks: list[int]) -> int:
+    sizes = {file.stated_world_size for name, file in files.items() if "_optim_" in name}
+    sizes = sizes - {0} or {file.stated_world_size for file in files.values()} - {0}
+    size = max(sizes, default=max(ranks, default=0) + 1)
+    if len(sizes) > 1 or max(ranks, default=0) >= size:
+        raise mixed(folder, "world sizes")
+    return size
+
+
+def _was_cut_short(folder: Path) -> bool:
+    """Whether ``latest``, which DeepSpeed writes last, still names an earlier tag."""
+    tag = latest_tag(folder.parent)
+    return bool(tag) and natural(str(tag)) < natural(folder.name)
