@@ -6,19 +6,23 @@ here imports peft: its classes have moved between releases, and its attribute na
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pytest_zero3.weights.base import Spec, Weights
 from pytest_zero3.weights.base_config import config_of
+from pytest_zero3.weights.derived import derive, prompt_tensors
 from pytest_zero3.weights.names import without_wrappers
 from pytest_zero3.weights.peft_names import DORA_VECTOR, MODULES_TO_SAVE, PROMPT_ENCODER, saved_name
-from pytest_zero3.weights.prompts import prompt_tensors
 
 _CONTAINERS = {"ModuleDict", "ParameterDict", "BufferDict"}
-# These save tensors that are not in the state dict, or under names of their own.
-_UNFORESEEABLE = ("CARTRIDGE", "CPT", "FROD", "SHADOW", "SHIRA")
+#: The keys of the methods that have no container for each adapter.
+_UNCONTAINED = {
+    "ADAPTION_PROMPT": re.compile(r"\.adaption_\w+$"),
+    "XLORA": re.compile(r"\.internal_xlora_classifier\."),
+}
 _EMBEDDINGS = ("embed_tokens", "lm_head")
 
 
@@ -28,7 +32,7 @@ Identities = Mapping[str, object]
 
 @dataclass(frozen=True)
 class AdapterKeys:
-    """The keys of one adapter's file. They are empty for a kind that cannot be foreseen."""
+    """The keys of one adapter's file."""
 
     #: Each saved key, with the live key that holds its values.
     sources: dict[str, str]
@@ -56,18 +60,26 @@ def adapter_keys(model: Any, identities: Identities) -> dict[str, AdapterKeys]:
     # transformers' own add_adapter() has no PeftModel around it, but saves as if it had.
     prefix = "base_model.model." if vars(model).get("_hf_peft_config_loaded") else ""
     active = getattr(model, "active_adapter", None)
+    # peft saves each of X-LoRA's experts with the rest of the model.
+    has_experts = any(config.peft_type == "XLORA" for config in configs.values())
     adapters = {}
     for adapter in sorted(configs, key=lambda name: (name != "default", name != active)):
         config = configs[adapter]
-        if config.peft_type in _UNFORESEEABLE:
-            adapters[adapter] = AdapterKeys({}, [], [])
-            continue
-        own = list(_own_keys(adapter, modules, state))
+        if pattern := _UNCONTAINED.get(config.peft_type):
+            # Only the active adapter's tensors are in the model.
+            own = [(key, key, True) for key in state if pattern.search(key) and adapter == active]
+        else:
+            own = list(_own_keys(adapter, config, modules, state))
         entries = [
             *own,
             *_bias_keys(config, adapter, modules, state),
             *_embedding_keys(model, config, adapter, modules, state),
         ]
+        if has_experts and config.peft_type != "XLORA":
+            entries += [(key, key, False) for key in state]
+            entries += [
+                (re.sub(rf"\.{re.escape(adapter)}(?=\.\w+$)", "", k), k, False) for k in state
+            ]
         sources = {prefix + saved: live_keys[live] for saved, live, _ in entries}
         required = {prefix + saved for saved, _, needed in entries if needed}
         adapters[adapter] = AdapterKeys(
@@ -82,7 +94,7 @@ def adapter_keys(model: Any, identities: Identities) -> dict[str, AdapterKeys]:
 def adapter_weights(model: Any, adapter: str, keys: AdapterKeys, whole: Weights) -> Weights:
     """Take one adapter's weights, under their saved names, out of the whole model's."""
     tensors = {saved: whole.load(live) for saved, live in keys.sources.items()}
-    computed: frozenset[str] = frozenset()
+    computed = derive(adapter, model.peft_config[adapter], _modules(model), tensors)
     if keys.has_prompt:
         state = {without_wrappers(key): whole.load(key) for key in whole}
         prompt, computed = prompt_tensors(adapter, _modules(model), state)
@@ -131,11 +143,16 @@ def _split(key: str, modules: dict[str, Any]) -> tuple[str, str, str, list[str]]
             continue
         owner = ".".join(parts[:place])
         if any(cls.__module__.startswith("peft.") for cls in type(modules[owner]).__mro__):
-            return owner, parts[place], parts[place + 1], parts[place + 2 :]
+            # FRoD has a container for each kind of layer inside its own.
+            inner = modules.get(".".join(parts[: place + 2]))
+            end = place + (2 if type(inner).__name__ == "BufferDict" else 1)
+            return owner, ".".join(parts[place:end]), parts[end], parts[end + 1 :]
     return None
 
 
-def _own_keys(adapter: str, modules: dict[str, Any], state: Identities) -> Iterator[Entry]:
+def _own_keys(
+    adapter: str, config: Any, modules: dict[str, Any], state: Identities
+) -> Iterator[Entry]:
     # Some methods give every layer one bank of vectors, which is saved once, from the tuner.
     splits = {key: _split(key, modules) for key in state}
     banks = {state[key] for key, split in splits.items() if split and split[0] == "base_model"}
@@ -148,15 +165,31 @@ def _own_keys(adapter: str, modules: dict[str, Any], state: Identities) -> Itera
             continue
         if container == DORA_VECTOR:
             rest = []
-        # A layer's other containers hold what can be rebuilt, as does a layer tied to another.
-        learnt = container in getattr(modules[owner], "adapter_layer_names", ())
-        needed = learnt and not getattr(modules[owner], "tied_adapter", None)
         if state[key] in banks:
-            needed = (
-                owner == "base_model"
-                and type(modules[f"{owner}.{container}"]).__name__ != "BufferDict"
-            )
-        yield ".".join([owner, container, *rest]), key, needed
+            is_random = type(modules[f"{owner}.{container}"]).__name__ == "BufferDict"
+            needed = owner == "base_model" and (not is_random or _saves_buffers(config))
+        else:
+            needed = _is_needed(modules[owner], container, config)
+        yield (
+            key if config.peft_type == "SHADOW" else ".".join([owner, container, *rest]),
+            key,
+            needed,
+        )
+
+
+def _saves_buffers(config: Any) -> bool:
+    """Whether projections and indices are saved. Otherwise they are drawn again from a seed."""
+    switches = ("save_projection", "save_indices", "save_precomputed_indices")
+    return all(getattr(config, name, True) for name in switches)
+
+
+def _is_needed(layer: Any, container: str, config: Any) -> bool:
+    if getattr(layer, "tied_adapter", None):
+        return False
+    learnt = getattr(layer, "adapter_layer_names", ())
+    # State that is not learnt is saved if it is named after the method, as paca_indices is.
+    is_own = container.partition("_")[0] in {name.partition("_")[0] for name in learnt}
+    return container in learnt or (is_own and _saves_buffers(config))
 
 
 def _bias_keys(

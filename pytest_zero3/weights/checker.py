@@ -176,8 +176,8 @@ class Checker:
         truth = self.reference.view(weights, adapter)
         if not truth:
             raise Zero3Error(
-                "what this kind of adapter saves cannot be worked out from the model; "
-                "compare with an adapter saved without ZeRO"
+                "the model holds none of this adapter's tensors; make it the active adapter, "
+                "or compare with an adapter saved without ZeRO"
             )
         pool = self.reference.whole
         findings, paired = compare(weights, truth, pool, self.tolerance, self.progress)

@@ -135,6 +135,10 @@ def test_the_same_fault_in_many_checkpoints_is_told_once(check, tmp_path):
         (["good.safetensors", "--reference", "cut.pt"], "cut.pt: the file is cut short"),
         (["good.safetensors", "--reference", "empty.safetensors"], "reference holds no values"),
         (["good.safetensors", "--atol", "1"], "add --reference"),
+        (["good.safetensors", "--quick", "--values"], "--quick reads headers alone"),
+        (["good.safetensors", "--base", "folder"], "folder: no config.json there"),
+        (["good.safetensors", "--base", "notes.txt"], "give JSON in UTF-8"),
+        (["folder/absent"], "folder/absent: no such path; give"),
         (["good.safetensors", "--reference", "good.safetensors", "--rtol", "nan"], "rtol is nan"),
     ],
 )
@@ -195,3 +199,11 @@ def test_as_a_program_on_an_ascii_terminal(check):
     )
     assert (done.returncode, done.stderr) == (1, b"")
     assert rb"poids_\xe9" in done.stdout
+
+
+def test_strict_gives_no_verdict_where_keys_are_unchecked_and_keeps_a_fault(check):
+    status, out, err = check("good.safetensors", "--strict", "--json")
+    assert (status, json.loads(out)["verdict"]) == (2, "unknown")
+    assert "keys were not all checked: no config.json" in err
+    assert check("empty.safetensors", "--strict")[0] == 1
+    assert check("good.safetensors", "--strict", "--reference", "good.safetensors")[0] == 0

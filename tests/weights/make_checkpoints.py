@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, PartialState
 from accelerate.state import AcceleratorState
+from deepspeed.checkpoint import ds_to_universal
 from deepspeed.utils.zero_to_fp32 import convert_zero_checkpoint_to_fp32_state_dict as export
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from transformers import Trainer, TrainingArguments
@@ -46,7 +47,7 @@ def config(stage, bf16=False, **zero):
 
 
 def net():
-    """Odd sizes, a tied weight, a frozen parameter, and float and integer buffers."""
+    """Odd sizes, a tied weight, a frozen parameter, and float, integer and empty buffers."""
     torch.manual_seed(0)
     layers = [torch.nn.Linear(5, 7), torch.nn.Tanh(), torch.nn.Linear(7, 5)]
     model = torch.nn.Sequential(torch.nn.Embedding(11, 5), *layers, torch.nn.Linear(5, 11, False))
@@ -54,6 +55,7 @@ def net():
     model[3].bias.requires_grad_(False)
     model.register_buffer("scale", torch.tensor([0.5, 1.5]))
     model.register_buffer("seen", torch.tensor(7))
+    model.register_buffer("log", torch.empty(0))
     model.register_buffer("scratch", torch.ones(3), persistent=False)
     return model
 
@@ -63,9 +65,21 @@ def adamw(model):
     return torch.optim.AdamW([{"params": trained[:2]}, {"params": trained[2:]}], lr=0.01)
 
 
-def raw(name, settings):
+def sgd(model):
+    """An optimizer that keeps no count of its steps."""
+    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
+
+
+def to_universal(name):
+    sys.argv[1:] = [f"--input_folder={OUT / name}/global_step2"]
+    sys.argv += [f"--output_folder={OUT / name}-universal/global_step2", "--inject_missing_state"]
+    sys.argv += ["--num_extract_workers=1", "--num_merge_workers=1"]
+    ds_to_universal.main(ds_to_universal.parse_arguments())
+
+
+def raw(name, settings, optimizer=adamw):
     model = net()
-    engine = deepspeed.initialize(model=model, optimizer=adamw(model), config=settings)[0]
+    engine = deepspeed.initialize(model=model, optimizer=optimizer(model), config=settings)[0]
     for _ in range(2):
         engine.backward(engine(TOKENS).float().square().mean())
         engine.step()
@@ -77,6 +91,7 @@ def raw(name, settings):
 def plain_deepspeed():
     for stage in (0, 1, 2):
         raw(f"stage{stage}", config(stage))
+    raw("stage2-sgd", config(2), sgd)
     raw("stage2-bf16", config(2, bf16=True, round_robin_gradients=True))
     raw("stage1-bf16", {**config(1, bf16=True), "data_types": {"grad_accum_dtype": "fp32"}})
     raw("stage3-bf16", config(3, bf16=True, sub_group_size=20))
@@ -105,6 +120,8 @@ def plain_deepspeed():
         )
         export(str(OUT / "stage3"), str(OUT / "export" / "pytorch_model.bin"))
         export(str(OUT / "stage3"), str(OUT / "export-sharded"), "0.2KB", safe_serialization=True)
+        to_universal("stage2")
+        to_universal("stage3")
 
 
 def with_accelerate():

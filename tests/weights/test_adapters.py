@@ -6,7 +6,6 @@ import peft
 import pytest
 import torch
 
-from pytest_zero3.errors import Zero3Error
 from pytest_zero3.weights import assert_same_weights, check_weights, read_weights, snapshot
 from tests.weights.helpers import codes, llama, lora, moved, only, rewrite
 
@@ -31,6 +30,13 @@ def with_experts():
 def with_convolution():
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 5, 3))
     return lora(model, target_modules=["0"], task_type=None)
+
+
+def pruned():
+    model = adapted(peft.AdaLoraConfig(init_r=3, target_modules=["q_proj"], total_step=9))
+    keys = [key for key in model.base_model.model.state_dict() if "lora_E" in key]
+    model.peft_config["default"].rank_pattern = {key: [True, False, True] for key in keys}
+    return model
 
 
 def through_transformers():
@@ -61,6 +67,10 @@ MODELS = {
     "ia3": lambda: adapted(peft.IA3Config(**TASK)),
     "loha": lambda: adapted(peft.LoHaConfig(r=2, target_modules=["q_proj"])),
     "vector-bank": lambda: adapted(peft.VBLoRAConfig(target_modules=["q_proj"], vector_length=4)),
+    "top-k": lambda: adapted(
+        peft.VBLoRAConfig(target_modules=["q_proj"], vector_length=4, save_only_topk_weights=True)
+    ),
+    "pruned-adalora": pruned,
     "prompt": lambda: adapted(peft.PromptTuningConfig(num_virtual_tokens=3, **TASK)),
     "prefix": lambda: adapted(peft.PrefixTuningConfig(num_virtual_tokens=3, **TASK)),
     "projected-prefix": lambda: adapted(
@@ -95,14 +105,6 @@ def test_an_adapter_is_sound_and_each_of_its_tensors_matters(kind, tmp_path):
         assert only({**saved, key: tensor + 1}, truth).keys == (key,)
         without = only({name: saved[name] for name in saved if name != key}, truth)
         assert without.keys == (key,) or without.code == "no-tensors"
-
-
-def test_an_adapter_whose_keys_cannot_be_foreseen_gets_no_verdict(tmp_path):
-    model = adapted(peft.ShiraConfig(r=2, target_modules=["q_proj"]))
-    model.save_pretrained(tmp_path)
-    assert codes(tmp_path) == []
-    with pytest.raises(Zero3Error, match="cannot be worked out"):
-        assert_same_weights(tmp_path, model)
 
 
 def test_a_torch_file_adapter_is_sound(tmp_path):

@@ -15,7 +15,7 @@ from pytest_zero3.weights import (
 from tests.weights.helpers import codes, only
 
 RAW = ["stage0", "stage1", "stage2", "stage3", "stage1-bf16", "stage2-bf16", "stage3-bf16"]
-RAW += ["stage3-offload", "stage3-writer"]
+RAW += ["stage3-offload", "stage3-writer", "stage2-sgd"]
 OPTIM = "zero_pp_rank_1_mp_rank_00_optim_states.pt"
 MODEL = "zero_pp_rank_1_mp_rank_00_model_states.pt"
 

@@ -16,7 +16,7 @@ from pytest_zero3.weights.loading.adapters import (
     base_classes,
 )
 from pytest_zero3.weights.loading.isolation import Unchecked
-from pytest_zero3.weights.peft_names import rank_axis
+from pytest_zero3.weights.peft_names import PROMPT, rank_axis
 
 _NEEDED = "keys that adapter_config.json needs are missing"
 
@@ -31,8 +31,8 @@ def check_on_base(weights: Weights, base: Mapping[str, Any]) -> Outcome:
             due = adapter_shapes(config, base, name, len(weights))
         except Unchecked as reason:
             reasons.append(str(reason))
-            continue
-        names = {key: _as_built(key, due) for key in weights}
+            break
+        names = {key: _as_built(key, due) for key in weights if key != PROMPT}
         missing = due.required.difference(names.values())
         strangers = [key for key, built in names.items() if built not in due.shapes]
         if missing and strangers:

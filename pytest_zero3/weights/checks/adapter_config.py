@@ -14,17 +14,13 @@ from pytest_zero3.weights.findings import Finding, Tally, finding
 from pytest_zero3.weights.peft_names import DORA_VECTOR, KEY_MARKERS, LORA_HALF, PROMPT, other_half
 
 _NEEDED = "keys that adapter_config.json needs are missing"
+_MULTITASK = "MULTITASK_PROMPT_TUNING"
+_PROMPTS = ("PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "CPT", "CARTRIDGE", _MULTITASK)
 
 
 def is_prompt(config: Mapping[str, Any]) -> bool:
-    """Whether the adapter is one prompt, whose shape its own config gives."""
-    return config.get("peft_type") in (
-        "PROMPT_TUNING",
-        "P_TUNING",
-        "PREFIX_TUNING",
-        "CPT",
-        "CARTRIDGE",
-    )
+    """Whether the adapter is a prompt, whose shape its own config gives."""
+    return config.get("peft_type") in _PROMPTS
 
 
 def check_adapter_config(weights: Weights) -> list[Finding]:
@@ -113,6 +109,11 @@ class _Ranks:
 
 
 def _prompt(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
+    for key in (
+        ("prefix_task_cols", "prefix_task_rows") if config["peft_type"] == _MULTITASK else ()
+    ):
+        if key not in weights:
+            tally.add("missing-keys", key, _NEEDED)
     spec = weights.specs.get(PROMPT)
     if spec is None:
         tally.add("missing-keys", PROMPT, _NEEDED)

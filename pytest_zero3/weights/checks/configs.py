@@ -50,7 +50,7 @@ class ConfigCheck:
             return Outcome(Coverage(unchecked="adapter_config.json is damaged"), findings)
         if is_compared:  # The reference knows the base better than its name does.
             return Outcome(Coverage(), findings)
-        if is_prompt(config):
+        if is_prompt(config) and not config.get("modules_to_save"):
             return Outcome(Coverage("adapter_config.json"), findings)
         try:
             outcome = check_on_base(weights, self._base_of(config))

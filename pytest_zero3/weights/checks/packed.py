@@ -44,9 +44,12 @@ def unpack(
     parts = {w: keys for w, keys in parts.items() if _is_packed(w, keys, saved, due[w])}
 
     tally, bits = Tally(), _fewest_bits(settings)
+    lacking = _lacking(parts, saved)
     for weight, keys in parts.items():
-        _check_size(tally, {key: saved[key] for key in keys}, weight, due[weight], bits)
-    _check_companions(tally, parts, saved)
+        for key in lacking.get(weight, ()):
+            tally.add("missing-keys", key, "quantized weights lack tensors that the others have")
+        if weight not in lacking:
+            _check_size(tally, {key: saved[key] for key in keys}, weight, due[weight], bits)
     gone = {key for keys in parts.values() for key in keys}
     specs = {key: spec for key, spec in saved.items() if key not in gone}
     specs.update({weight: Spec(due[weight], "float32") for weight in parts})
@@ -112,16 +115,14 @@ def _check_size(
         tally.add("partial-tensors", key, expected=said, found=held[key].dims)
 
 
-def _check_companions(
-    tally: Tally, parts: Mapping[str, list[str]], saved: Mapping[str, Spec]
-) -> None:
-    """Find a weight that lacks a scale or a payload which the weights packed like it all have."""
+def _lacking(parts: Mapping[str, list[str]], saved: Mapping[str, Spec]) -> dict[str, list[str]]:
+    """For each weight, the scales or the payload that it lacks and those packed like it have."""
     stems = {weight: weight.removesuffix(".weight") for weight in parts}
     kits = {w: frozenset(key.removeprefix(stems[w]) for key in keys) for w, keys in parts.items()}
     usual, count = (Counter(kits.values()).most_common(1) or [(frozenset(), 0)])[0]
+    lacking = {}
     for weight, kit in kits.items():
         is_bare = kit == {".weight"} and saved[weight].dtype not in FLOATS
         if kit < usual and (is_bare or count >= 0.75 * len(kits)):
-            for ending in sorted(usual - kit):
-                message = "quantized weights lack tensors that the others have"
-                tally.add("missing-keys", stems[weight] + ending, message)
+            lacking[weight] = [stems[weight] + ending for ending in sorted(usual - kit)]
+    return lacking

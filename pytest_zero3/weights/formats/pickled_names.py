@@ -24,8 +24,9 @@ def pickled_names(path: Path) -> Names:
     names: Names = {}
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
-            for entry in archive.namelist():
-                if entry.endswith("/data.pkl"):
+            for entry in archive.infolist():
+                if entry.filename.endswith("/data.pkl"):
+                    del entry.CRC  # torch may have written none, and zipfile would then object.
                     with archive.open(entry) as file:
                         _scan(file, names)
     else:  # The format before zip archives has three small pickles ahead of the content.

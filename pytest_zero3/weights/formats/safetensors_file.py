@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -62,7 +63,9 @@ def read_safetensors(path: Path) -> Weights:
     except SafetensorError as error:
         raise damaged(path, f"{size:,} bytes ({describe_exception(error)})") from None
 
-    opened = cache(lambda: _open(path))
+    # safetensors 0.8 gets the shape of 4-bit floats wrong unless it maps the file.
+    has_fp4 = any("float4" in spec.dtype for spec in specs.values())
+    opened = cache(lambda: _open(path, mapped=has_fp4))
 
     def load(name: str) -> Tensor:
         try:
@@ -73,14 +76,12 @@ def read_safetensors(path: Path) -> Weights:
     return Weights("safetensors", specs, load, path)
 
 
-def _open(path: Path) -> Callable[[str], Tensor]:
+def _open(path: Path, *, mapped: bool) -> Callable[[str], Tensor]:
     from safetensors import safe_open
 
     with native_name(path) as native:
-        try:
-            opened = safe_open(native, framework="pt", backend="pread")
-        except TypeError:  # Older releases can only map the file.
-            file = safe_open(native, framework="pt")
-            return lambda name: copy_out(file.get_tensor(name))
-    read: Callable[[str], Tensor] = opened.get_tensor
-    return read
+        with suppress(TypeError):  # Older releases can only map the file.
+            if not mapped:
+                return safe_open(native, framework="pt", backend="pread").get_tensor
+        file = safe_open(native, framework="pt")
+    return lambda name: copy_out(file.get_tensor(name))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_zero3.weights.base import Spec, Weights, require_whole, tie_groups
 from pytest_zero3.weights.findings import Finding, finding
 from pytest_zero3.weights.formats.files import refuse
+from pytest_zero3.weights.formats.pickled_names import pickled_names
 from pytest_zero3.weights.formats.unpickle import Inert, unpickle
 
 if TYPE_CHECKING:
@@ -29,21 +30,29 @@ def read_mapping(mapping: Mapping[Any, Any]) -> Weights:
 
 def read_torch_file(path: Path) -> Weights:
     content, copy = unpickle(path)
+    if isinstance(content, Inert):
+        _refuse_pickled_model(path)
     if not isinstance(content, Mapping) or "param_groups" in content:
         raise NotWeights
     state = _innermost(content)
     tensors = dict(_tensors(state))
-    if content and state is content and not tensors and not _lost_nest(content):
-        raise NotWeights
-    if state is content and _is_only_state(tensors):
-        if any(isinstance(content.get(key), Inert) for key in _NESTS):
-            raise refuse(path, "it holds a pickled model object; save its state_dict() instead")
+    if content and state is content and _is_only_state(tensors):
+        if any(isinstance(value, Inert) for value in content.values()):
+            _refuse_pickled_model(path)
         if _lost_nest(content):
             tensors = {}
+        elif not tensors:
+            raise NotWeights
     weights = _weights("torch", tensors, copy)
     weights.path, weights.torch_files = path, (path,)
     weights.findings += _bloat(tensors) + _lost_copies(content, state, tensors)
     return weights
+
+
+def _refuse_pickled_model(path: Path) -> None:
+    """Its parameters went with the object that held them, so there is nothing to judge."""
+    if any(name.startswith("torch._utils._rebuild_parameter") for name in pickled_names(path)):
+        raise refuse(path, "it holds a pickled model object; save its state_dict() instead")
 
 
 def _lost_nest(content: Mapping[Any, Any]) -> bool:

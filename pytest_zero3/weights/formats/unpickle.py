@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_zero3.weights.formats import archives
 from pytest_zero3.weights.formats.files import (
     damaged,
     describe_exception,
@@ -139,18 +140,14 @@ def _names_in(path: Path, size: int) -> Names:
 
 
 def _can_map(path: Path, size: int) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            entries = archive.infolist()
-            orders = [
-                archive.read(each) for each in entries if each.filename.endswith("/byteorder")
-            ]
-    except (zipfile.BadZipFile, ValueError, OSError, EOFError, RuntimeError):
-        raise damaged(path, f"{size:,} bytes of an incomplete zip archive") from None
+    if not (entries := archives.entries(path)):
+        raise damaged(path, f"{size:,} bytes of an incomplete zip archive")
     if any(entry.filename.endswith("/constants.pkl") for entry in entries):
         raise refuse(path, "a TorchScript program; save its state_dict() instead")
     stored = all(entry.compress_type == zipfile.ZIP_STORED for entry in entries)
-    return stored and orders in ([], [sys.byteorder.encode()])
+    # "little" and "big" differ in length, and reading them would fail where there is no checksum.
+    orders = [entry.file_size for entry in entries if entry.filename.endswith("/byteorder")]
+    return stored and orders in ([], [len(sys.byteorder)])
 
 
 def _rejected(path: Path, error: pickle.UnpicklingError) -> Exception:

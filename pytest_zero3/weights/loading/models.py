@@ -56,7 +56,7 @@ def model_classes(config: Mapping[str, Any]) -> dict[str, list[str]]:
             found.setdefault(name, []).append(task)
     if not found:
         raise Unchecked(f"transformers has no model class for the type {kind!r}")
-    return found
+    return dict(sorted(found.items(), key=lambda item: item[0] != named_class(config)))
 
 
 def _is_model_of(name: str, kind: str) -> bool:
