@@ -63,8 +63,7 @@ def check_save(case: Case) -> None:
     world.barrier()
 
     assert_full_shapes(saved)
-    if not recipe.renames:
-        assert_same_weights(saved, truth)
+    assert_same_weights(saved, truth)
     assert_same_weights(snapshot(trained.model), truth)  # saving changed nothing
 
     _take_from_rank_0(trained.model, _buffers_that_differ(trained.model))

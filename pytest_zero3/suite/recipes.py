@@ -13,9 +13,6 @@ if TYPE_CHECKING:
 
 
 class Recipe:
-    #: Whether the library gives the tensors other names on disk than in the model.
-    renames = False
-
     def build(self, case: Case, seed: int = 0) -> Any:
         """A new model. It is partitioned if a framework has turned ``zero.Init`` on."""
         raise NotImplementedError
@@ -63,8 +60,8 @@ class Plain(Recipe):
 class Pretrained(Recipe):
     """A tiny transformers model, which arrives through ``from_pretrained`` as a real one does."""
 
-    def __init__(self, model_type: str, renames: bool = False, **config: Any) -> None:
-        self.model_type, self.renames = model_type, renames
+    def __init__(self, model_type: str, **config: Any) -> None:
+        self.model_type = model_type
         self.config = {"num_hidden_layers": 1, **config}
 
     def original(self, case: Case, seed: int = 0) -> Any:

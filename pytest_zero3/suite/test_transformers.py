@@ -26,9 +26,9 @@ pytestmark = pytest.mark.transformers
 
 GPT2, LLAMA, T5 = Pretrained("gpt2"), Pretrained("llama"), Pretrained("t5", num_decoder_layers=1)
 #: transformers 5 fuses the experts in memory, and splits them again on disk.
-EXPERTS = Pretrained("mixtral", renames=True, intermediate_size=8, num_local_experts=2)
+EXPERTS = Pretrained("mixtral", intermediate_size=8, num_local_experts=2)
 #: Some releases save BERT's norms under their old names, gamma and beta, without ZeRO too.
-CLASSIFIER = Pretrained("bert", renames=True, head="classifier")
+CLASSIFIER = Pretrained("bert", head="classifier")
 
 
 def sharded(case: Case) -> Trained:

@@ -11,7 +11,6 @@ from pytest_zero3.weights.base import Damaged, Weights
 from pytest_zero3.weights.checkpoint import Checkpoint, NothingSaved
 from pytest_zero3.weights.checks.configs import ConfigCheck
 from pytest_zero3.weights.checks.outcome import Coverage, Outcome
-from pytest_zero3.weights.checks.reference import compare
 from pytest_zero3.weights.checks.scan import Progress, check_values
 from pytest_zero3.weights.checks.structure import check_names, check_shapes
 from pytest_zero3.weights.checks.values import Tolerance
@@ -179,6 +178,8 @@ class Checker:
                 "the model holds none of this adapter's tensors; make it the active adapter, "
                 "or compare with an adapter saved without ZeRO"
             )
+        from pytest_zero3.weights.checks.reference import compare  # --quick is spared it
+
         pool = self.reference.whole
         findings, paired = compare(weights, truth, pool, self.tolerance, self.progress)
         return self._alone(weights, findings, paired)[0], Coverage("the reference")

@@ -9,9 +9,7 @@ from __future__ import annotations
 import json
 import os
 import re
-import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -42,6 +40,8 @@ def is_hub_name(name: str) -> bool:
 @contextmanager
 def mirror(name: str, *, values: bool) -> Iterator[Path]:
     """Yield a temporary folder that stands for the repository. ``values`` downloads the weights."""
+    import tempfile
+
     with tempfile.TemporaryDirectory(prefix="zero3-hub-") as scratch:
         try:
             _Repository(name).copy_to(Path(scratch), values)
@@ -69,6 +69,8 @@ class _Repository:
         self._sizes = {PurePosixPath(each.rfilename): each.size for each in info.siblings or ()}
 
     def copy_to(self, target: Path, values: bool) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
         here = [file for file in self._sizes if file.parent == self._folder]
         weights = [file for file in here if may_be_named_weights(file.name)]
         safe = [file for file in weights if file.suffix == ".safetensors"]

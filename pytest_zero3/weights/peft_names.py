@@ -7,7 +7,7 @@ peft takes it out on saving. `adapters` uses the model itself where there is one
 from __future__ import annotations
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 
 #: One of the two matrices of a LoRA layer, under its saved name.
 LORA_HALF = re.compile(r"(?P<layer>.+)\.lora_(?P<embedding>embedding_)?(?P<half>[AB])(\.weight)?")
@@ -42,6 +42,7 @@ def _adapter_name(adapter: str | None) -> re.Pattern[str]:
     )
 
 
+@lru_cache(maxsize=4096)  # The checkpoints of a run have the same keys.
 def saved_name(key: str, adapter: str | None = None) -> str:
     """The key without the name of this adapter, or of any. Other keys stay as they are."""
     return _adapter_name(adapter).sub(lambda match: "".join(match.groups("")), key)

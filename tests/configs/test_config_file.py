@@ -119,6 +119,7 @@ def test_yaml_may_point_to_json_on_the_reporters_disk(load, tmp_path):
         ("zero_optimization:\n  stage: 3", "written as YAML"),
         ("a: &a [1]\nb: [*a, *a]", "aliases"),
         ('{"a": ' * 100_000, "nested too deeply"),
+        ("a: " + "[" * 4000, "brackets are nested more than 32 deep"),
         ("[" * 300_000, "characters for YAML"),
         (" " * (pasted.LIMIT + 1), "over the limit"),
     ],

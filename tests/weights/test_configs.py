@@ -94,6 +94,15 @@ def test_the_class_is_found_from_the_keys_where_the_config_is_silent_or_stale(tm
     assert (codes(folder), coverage(folder)) == ([], ("LlamaForSequenceClassification", None))
 
 
+def test_a_lost_head_is_not_excused_by_a_class_that_has_none(tmp_path):
+    def swap(state):  # Published masked language models come with a pooler that they do not use.
+        dropping("lm_head")(state)
+        state |= {"roberta.pooler.dense.weight": torch.ones(25, 25)}
+        state |= {"roberta.pooler.dense.bias": torch.ones(25)}
+
+    assert codes(saved(tmp_path, build_model("roberta"), swap)) == ["missing-keys"]
+
+
 def test_a_wrappers_prefix_is_one_finding(tmp_path):
     def wrap(state):
         state.update({f"pretrained_model.{key}": state.pop(key) for key in list(state)})

@@ -171,7 +171,7 @@ def test_dtensors_in_a_torch_file_have_no_verdict(zero_world, tmp_path):
 
     mesh = init_device_mesh(zero_world.device.type, (zero_world.size,))
     torch.save({"w": distribute_tensor(torch.ones(4, 4), mesh, [Shard(0)])}, tmp_path / "rank.pt")
-    with pytest.raises(Zero3Error, match="DTensors?, as FSDP"):
+    with pytest.raises(Zero3Error, match=r"DTensors?, as FSDP"):
         check_weights(tmp_path)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -16,7 +16,7 @@ from pytest_zero3.weights.base import Spec, Weights
 from pytest_zero3.weights.checks.outcome import Coverage, Outcome
 from pytest_zero3.weights.checks.packed import Unpacked, unpack
 from pytest_zero3.weights.checks.shapes import mismatch
-from pytest_zero3.weights.findings import Tally, finding
+from pytest_zero3.weights.findings import Finding, Tally, finding
 from pytest_zero3.weights.loading.architecture import Architecture, Fit
 from pytest_zero3.weights.loading.isolation import Unchecked
 from pytest_zero3.weights.loading.models import has_remote_code, model_classes, named_class
@@ -87,7 +87,7 @@ def _judge(text: str, items: tuple[tuple[str, Spec], ...]) -> tuple[Architecture
     _add_missing(tally, architecture, [key for key in fit.missing if key not in excused])
     for key in _beyond_config(trial):
         tally.add("config-mismatch", key, "there are more layers than config.json says")
-    findings = trial.unpacked.findings + tally.findings()
+    findings = [_with_writer(each, config) for each in trial.unpacked.findings + tally.findings()]
     unchecked = None
     if doubt and named_class(config) != architecture.name:
         unchecked = f"{doubt}, so only the keys that it shares with {against} were checked"
@@ -105,8 +105,9 @@ def _best_trial(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> _Trial:
     for name in others:
         with suppress(Unchecked):
             trial = _Trial.of(config, name, specs)
-            # A stale name, as config.save_pretrained leaves, gives way only to a perfect fit.
-            if trial.distance == (0, 0) or (not is_named and trial.distance < best.distance):
+            # A stale name, as config.save_pretrained leaves, gives way only to another whole head.
+            is_other_head = trial.distance == (0, 0) and trial.architecture.head
+            if is_other_head or (not is_named and trial.distance < best.distance):
                 best = trial
         if best.distance == (0, 0):
             break
@@ -129,6 +130,16 @@ def _other_writer(config: Mapping[str, Any]) -> str | None:
         if writer > Version(installed := libraries.version("transformers") or ""):
             return f"transformers {writer} wrote it, and {installed} is installed"
     return None
+
+
+def _with_writer(found: Finding, config: Mapping[str, Any]) -> Finding:
+    """A few architectures tie other weights in version 4 than in version 5."""
+    writer = str(config.get("transformers_version") or "")[:20]
+    installed = libraries.version("transformers") or ""
+    if found.code != "missing-keys" or writer[:2] in ("", installed[:2]):
+        return found
+    note = f"; or transformers {writer}, which wrote it, did without what {installed} looks for"
+    return replace(found, cause=found.cause + note)
 
 
 def _dispensable(trial: _Trial) -> dict[str, set[str]]:

@@ -1,4 +1,7 @@
-"""Holds weights to the config beside them: by the libraries where possible, else by rules."""
+"""Holds weights to the config beside them: by the libraries where possible, else by rules.
+
+The checks that ask the libraries are imported on first use, which ``--quick`` is spared.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,8 @@ from typing import Any
 
 from pytest_zero3.weights.base import Weights
 from pytest_zero3.weights.base_config import config_of
-from pytest_zero3.weights.checks.adapter_base import check_on_base
 from pytest_zero3.weights.checks.adapter_config import check_adapter_config, is_prompt
 from pytest_zero3.weights.checks.adapter_gaps import check_gaps
-from pytest_zero3.weights.checks.architecture import check_architecture
 from pytest_zero3.weights.checks.model_config import check_model_config
 from pytest_zero3.weights.checks.outcome import Coverage, Outcome
 from pytest_zero3.weights.loading.isolation import Unchecked
@@ -40,6 +41,8 @@ class ConfigCheck:
         try:
             if self.quick:
                 raise Unchecked(_QUICK)
+            from pytest_zero3.weights.checks.architecture import check_architecture
+
             return check_architecture(weights)
         except Unchecked as reason:
             return Outcome(Coverage(unchecked=str(reason)), check_model_config(weights))
@@ -53,7 +56,10 @@ class ConfigCheck:
         if is_prompt(config) and not config.get("modules_to_save"):
             return Outcome(Coverage("adapter_config.json"), findings)
         try:
-            outcome = check_on_base(weights, self._base_of(config))
+            base = self._base_of(config)
+            from pytest_zero3.weights.checks.adapter_base import check_on_base
+
+            outcome = check_on_base(weights, base)
         except Unchecked as reason:
             return Outcome(Coverage(unchecked=str(reason)), findings + check_gaps(weights))
         return Outcome(outcome.coverage, findings + outcome.findings, outcome.vouched)

@@ -26,7 +26,8 @@ def pickled_names(path: Path) -> Names:
         with zipfile.ZipFile(path) as archive:
             for entry in archive.infolist():
                 if entry.filename.endswith("/data.pkl"):
-                    del entry.CRC  # torch may have written none, and zipfile would then object.
+                    # torch may have written no checksum, and zipfile would then object.
+                    entry.CRC = None  # type: ignore[assignment]
                     with archive.open(entry) as file:
                         _scan(file, names)
     else:  # The format before zip archives has three small pickles ahead of the content.

@@ -35,7 +35,7 @@ def weight_map(index: Path) -> dict[str, str]:
 
 def shards_of(index: Path) -> set[str]:
     try:
-        return {os.path.normpath(name) for name in weight_map(index).values()}
+        return set(map(os.path.normpath, set(weight_map(index).values())))
     except (Damaged, Zero3Error):  # Reported when the index is read.
         return set()
 
