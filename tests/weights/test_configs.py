@@ -117,6 +117,12 @@ def test_a_layer_for_multi_token_prediction_is_not_a_surplus_layer(tmp_path):
     assert codes(saved(tmp_path, change=add, num_hidden_layers=1)) == []
 
 
+def test_surplus_layers_of_experts_contradict_the_config(tmp_path):
+    assert codes(saved(tmp_path, build_model("mixtral"), num_hidden_layers=1)) == [
+        "config-mismatch"
+    ]
+
+
 def test_lora_that_is_part_of_the_architecture_is_no_leaked_adapter(tmp_path):
     change = renaming("up_proj.weight", "up_proj.lora_A.speech.weight")
     remote = {"model_type": "phi4mm", "auto_map": {"AutoConfig": "c.C"}}
@@ -134,6 +140,7 @@ def test_lora_that_is_part_of_the_architecture_is_no_leaked_adapter(tmp_path):
         ({"model_type": None}, None, "names no model_type"),
         ({"hidden_act": "novel"}, None, "cannot be built here"),
         ({"transformers_version": "99.0"}, renaming("model.norm", "last"), "99.0 wrote it"),
+        ({"transformers_version": "99.0", "intermediate_size": 9}, None, "99.0 wrote it"),
     ],
 )
 def test_keys_that_cannot_be_checked_are_said_to_be_so(tmp_path, config, change, reason):

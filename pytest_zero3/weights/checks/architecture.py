@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ from pytest_zero3.weights.loading.architecture import Architecture, Fit
 from pytest_zero3.weights.loading.isolation import Unchecked
 from pytest_zero3.weights.loading.models import has_remote_code, model_classes, named_class
 from pytest_zero3.weights.loading.renaming import Route
-from pytest_zero3.weights.names import common_prefix
+from pytest_zero3.weights.names import OUTPUT_EMBEDDING, common_prefix
 
 _NEEDED = "keys that config.json needs are missing"
 #: SpecAugment's mask is used in training alone, and published speech models leave it out.
@@ -74,7 +75,7 @@ def _judge(text: str, items: tuple[tuple[str, Spec], ...]) -> tuple[Architecture
         wrong = finding("key-prefix", f"every key starts with {prefix!r}", keys=specs)
         return architecture, Outcome(Coverage(architecture.name), [wrong])
     doubt = _doubt(config, architecture)
-    if trial.has_other_layout and (reason := doubt or _other_writer(config)):
+    if reason := (trial.has_other_layout and doubt) or _other_release(config, trial):
         raise Unchecked(f"its keys are not those of transformers' {architecture.name}: {reason}")
 
     spare = {part: keys for part, keys in _dispensable(trial).items() if keys}
@@ -124,19 +125,37 @@ def _doubt(config: Mapping[str, Any], architecture: Architecture) -> str | None:
     return None
 
 
-def _other_writer(config: Mapping[str, Any]) -> str | None:
-    with suppress(InvalidVersion):
-        writer = Version(str(config.get("transformers_version")))
-        if writer > Version(installed := libraries.version("transformers") or ""):
-            return f"transformers {writer} wrote it, and {installed} is installed"
+def _releases(config: Mapping[str, Any]) -> tuple[Version, Version]:
+    """The release of transformers that wrote the config, if it says, and the installed one."""
+    installed = Version(libraries.version("transformers") or "0")
+    try:
+        return Version(str(config.get("transformers_version"))), installed
+    except InvalidVersion:
+        return installed, installed
+
+
+def _other_release(config: Mapping[str, Any], trial: _Trial) -> str | None:
+    """Say so if what does not fit may be right for the release that wrote it."""
+    writer, installed = _releases(config)
+    shapes, missing = trial.architecture.shapes, trial.fit.missing
+    # The major releases differ in what they tie where the config is silent.
+    held = {trial.unpacked.specs[key].shape for key in trial.fit.loaded} if missing else set()
+    may_be_tied = config.get("tie_word_embeddings") is not False and all(
+        OUTPUT_EMBEDDING.search(key.replace(".bias", ".weight")) and shapes[key] in held
+        for key in missing
+    )
+    if (
+        (writer > installed and trial.has_other_layout)
+        or (writer.major > installed.major and trial.fit.misfits)
+        or (writer.major != installed.major and missing and may_be_tied and not trial.fit.misfits)
+    ):
+        return f"transformers {writer} wrote it, and {installed} is installed"
     return None
 
 
 def _with_writer(found: Finding, config: Mapping[str, Any]) -> Finding:
-    """A few architectures tie other weights in version 4 than in version 5."""
-    writer = str(config.get("transformers_version") or "")[:20]
-    installed = libraries.version("transformers") or ""
-    if found.code != "missing-keys" or writer[:2] in ("", installed[:2]):
+    writer, installed = _releases(config)
+    if found.code != "missing-keys" or writer.major == installed.major:
         return found
     note = f"; or transformers {writer}, which wrote it, did without what {installed} looks for"
     return replace(found, cause=found.cause + note)
@@ -192,9 +211,13 @@ def _add_misfit(tally: Tally, trial: _Trial, route: Route, targets: list[str]) -
 def _beyond_config(trial: _Trial) -> list[str]:
     """Keys of surplus layers. A last layer for multi-token prediction has other keys too."""
     names = trial.fit.unexpected
-    beyond = [key for key, name in names.items() if trial.architecture.is_beyond_config(name)]
-    unlike = {_layer_of(key) for key in names.keys() - set(beyond)}
-    return [key for key in beyond if _layer_of(key) not in unlike]
+    layers = {
+        _layer_of(k) for k, name in names.items() if trial.architecture.is_beyond_config(name)
+    }
+    known = [*trial.fit.loaded, *trial.architecture.on_disk] if layers else []
+    kinds = {re.sub(r"\d+", "", key) for key in known}
+    layers -= {_layer_of(key) for key in names if re.sub(r"\d+", "", key) not in kinds}
+    return [key for key in names if _layer_of(key) in layers]
 
 
 def _layer_of(key: str) -> tuple[str, ...]:
