@@ -71,6 +71,11 @@ class ZeroWorld:
         __tracebackhide__ = True
         return deepspeed.train(engine, steps, loss)
 
+    def loss(self, model_or_engine: Any) -> torch.Tensor:
+        """The loss that `train` uses by default, on a batch drawn from torch's generator."""
+        __tracebackhide__ = True
+        return default_loss(model_or_engine)
+
     def full_state_dict(self, model_or_engine: Any) -> Mapping[str, torch.Tensor]:
         """Whole copies of all weights, on every rank, gathered without any saver's code."""
         return snapshots.take(model_or_engine, on_all_ranks=True)

@@ -9,26 +9,22 @@ import torch
 from torch import nn
 
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.tiny.inputs import LENGTH, batch_for
 
-_LENGTH = 7
+#: The size of a batch for a model that has no engine. It is that of the default config.
+_ROWS = 2
 
 
-def _language_loss(engine: Any, model: Any, rows: int) -> torch.Tensor:
-    config = model.config
-    text = config.get_text_config() if hasattr(config, "get_text_config") else config
-    # Above the special tokens: padding has no gradient.
-    ids = torch.randint(min(4, text.vocab_size - 1), text.vocab_size, (rows, _LENGTH))
-    ids = ids.to(engine.device)
-    kind = type(model).__name__
-    if kind.endswith("ForSequenceClassification"):
-        labels = (
-            torch.rand(rows) if config.num_labels == 1 else torch.arange(rows) % config.num_labels
-        )
-        return engine(input_ids=ids, labels=labels.to(engine.device)).loss  # type: ignore[no-any-return]
-    if model.base_model is model:
-        decoder = {"decoder_input_ids": ids} if config.is_encoder_decoder else {}
-        return _squared_error(engine(input_ids=ids, **decoder))
-    return engine(input_ids=ids, labels=ids).loss  # type: ignore[no-any-return]
+def _transformers_loss(engine: Any, model: Any, rows: int, device: Any) -> torch.Tensor:
+    __tracebackhide__ = True
+    dtype = next(each.dtype for each in model.parameters() if each.is_floating_point())
+    batch = {
+        name: each.to(device, dtype if each.is_floating_point() and name != "labels" else None)
+        for name, each in batch_for(model, rows).items()
+    }
+    output = engine(**batch)
+    loss: torch.Tensor | None = getattr(output, "loss", None)
+    return _squared_error(output) if loss is None else loss.mean()
 
 
 def _squared_error(output: Any) -> torch.Tensor:
@@ -38,13 +34,13 @@ def _squared_error(output: Any) -> torch.Tensor:
 
 def _input_for(layer: nn.Module, rows: int) -> torch.Tensor | None:
     if isinstance(layer, nn.Embedding):
-        return torch.randint(layer.num_embeddings, (rows, _LENGTH))
+        return torch.randint(layer.num_embeddings, (rows, LENGTH))
     if isinstance(layer, nn.Linear):
         shape = [layer.in_features]
     elif isinstance(layer, nn.LayerNorm):
         shape = [*layer.normalized_shape]
     elif isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-        shape = [layer.in_channels, *(size + _LENGTH for size in layer.kernel_size)]
+        shape = [layer.in_channels, *(size + LENGTH for size in layer.kernel_size)]
     else:
         return None
     return torch.randn(rows, *shape).to(layer.weight.dtype)
@@ -61,16 +57,18 @@ def _takes_one_input(model: nn.Module) -> bool:
 
 
 def default_loss(engine: Any) -> torch.Tensor:
-    """A loss on random data: tokens for a transformers model, else what the first layer takes."""
+    """A loss on random data: what a transformers model takes, else what the first layer takes."""
     __tracebackhide__ = True
-    rows = engine.train_micro_batch_size_per_gpu()
-    model = engine.module
+    is_engine = hasattr(engine, "train_micro_batch_size_per_gpu")
+    rows = engine.train_micro_batch_size_per_gpu() if is_engine else _ROWS
+    device = engine.device if is_engine else next(engine.parameters()).device
+    model = engine.module if is_engine else engine
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    if getattr(model, "main_input_name", None) == "input_ids":
-        return _language_loss(engine, model, rows)
+    if hasattr(model, "main_input_name"):
+        return _transformers_loss(engine, model, rows, device)
     for layer in model.modules() if _takes_one_input(model) else ():
         if (batch := _input_for(layer, rows)) is not None:
-            return _squared_error(engine(batch.to(engine.device)))
+            return _squared_error(engine(batch.to(device)))
     raise Zero3Error(
         f"zero_world.train cannot tell what a {type(model).__name__} takes as input; "
         "pass loss=lambda engine: engine(YOUR_BATCH).sum()"

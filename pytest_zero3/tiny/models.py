@@ -7,8 +7,9 @@ from typing import Any
 
 from pytest_zero3 import libraries
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.tiny.sizes import HEAD_COUNT, HEAD_SIZE, ODD_WIDTH, SIZES, WIDTHS
-from pytest_zero3.tiny.tokenizer import PAD
+from pytest_zero3.tiny.quirks import REQUIRED
+from pytest_zero3.tiny.rules import Shrinker
+from pytest_zero3.tiny.sizes import HEAD_COUNT, HEAD_SIZE, WIDTHS
 
 #: The types that take an odd width, by itself or beside a head size of their own.
 _ODD = {"gpt2", "bert", "roberta", "distilbert", "t5", "bart", "opt"}
@@ -17,50 +18,25 @@ _ODD_WITH_HEAD_SIZE = {
     *("gemma", "gemma2", "gemma3", "gemma3_text"),
 }
 
+#: Each head's auto class and its table of types. A type's usual head is the first that it has.
 _HEADS = {
-    "causal-lm": "AutoModelForCausalLM",
-    "seq2seq-lm": "AutoModelForSeq2SeqLM",
-    "masked-lm": "AutoModelForMaskedLM",
-    "classifier": "AutoModelForSequenceClassification",
-    "none": "AutoModel",
+    "seq2seq-lm": ("AutoModelForSeq2SeqLM", "SEQ_TO_SEQ_CAUSAL_LM"),
+    "speech-seq2seq": ("AutoModelForSpeechSeq2Seq", "SPEECH_SEQ_2_SEQ"),
+    "masked-lm": ("AutoModelForMaskedLM", "MASKED_LM"),
+    "image-text-to-text": ("AutoModelForImageTextToText", "IMAGE_TEXT_TO_TEXT"),
+    "causal-lm": ("AutoModelForCausalLM", "CAUSAL_LM"),
+    "none": ("AutoModel", None),
+    "classifier": ("AutoModelForSequenceClassification", None),
+    "image-classifier": ("AutoModelForImageClassification", None),
+    "ctc": ("AutoModelForCTC", None),
 }
-
-
-def _small_values(default: Any, odd: bool) -> dict[str, Any]:
-    import transformers
-
-    fields = vars(default)
-    sizes = {
-        name: size.built for size in SIZES if size.built is not None for name in size.names.split()
-    }
-    if odd:
-        sizes |= dict.fromkeys(WIDTHS.split(), ODD_WIDTH)
-    values: dict[str, Any] = {name: value for name, value in sizes.items() if name in fields}
-    for name, value in fields.items():
-        if isinstance(value, transformers.PretrainedConfig):
-            values[name] = {"model_type": value.model_type, **_small_values(value, odd)}
-        elif isinstance(value, float) and ("dropout" in name or name.endswith("drop")):
-            values[name] = 0.0
-    if getattr(default, "is_encoder_decoder", False):
-        values["decoder_start_token_id"] = PAD
-    if "num_local_experts" in values and "intermediate_size" in values:
-        values["intermediate_size"] = 8  # the experts' grouped matmul needs rows of 16 bytes
-    if odd and default.model_type in _ODD_WITH_HEAD_SIZE:
-        values["head_dim"] = HEAD_SIZE
-    return values
 
 
 def _usual_head(model_type: str) -> str:
     from transformers.models.auto import modeling_auto as auto
 
-    for head, types in (
-        ("seq2seq-lm", auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
-        ("masked-lm", auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
-        ("causal-lm", auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
-    ):
-        if model_type in types:
-            return head
-    return "none"
+    tables = {head: f"MODEL_FOR_{task}_MAPPING_NAMES" for head, (_, task) in _HEADS.items() if task}
+    return next((head for head in tables if model_type in getattr(auto, tables[head])), "none")
 
 
 def small_config(model_type: str, overrides: dict[str, Any]) -> Any:
@@ -78,14 +54,16 @@ def small_config(model_type: str, overrides: dict[str, Any]) -> Any:
         model_type in _ODD_WITH_HEAD_SIZE and libraries.satisfied("transformers>=4.48")
     )
     overrides = {cls.attribute_map.get(name, name): value for name, value in overrides.items()}
-    values = _small_values(cls(), odd)
+    values = Shrinker(cls(**REQUIRED.get(model_type, {})), odd).values(overrides)
+    if odd and model_type in _ODD_WITH_HEAD_SIZE:
+        (values.get("text_config") or values)["head_dim"] = HEAD_SIZE
     # A width of the user's own needs a number of heads that divides it.
     if width := next((overrides[name] for name in WIDTHS.split() if name in overrides), None):
         heads = {
             name: 2 - width % 2 for name in values if "head" in name and values[name] == HEAD_COUNT
         }
         values |= heads if width % HEAD_COUNT else {}
-    return cls(**values | overrides)
+    return cls(**REQUIRED.get(model_type, {}) | values | overrides)
 
 
 def build_model(
@@ -105,7 +83,7 @@ def build_model(
         raise Zero3Error(f"tiny_model has no head {head!r}; use one of {', '.join(_HEADS)}")
     dtype = config.pop("dtype", None) or config.pop("torch_dtype", None)
     made = small_config(model_type, config)
-    auto = getattr(transformers, _HEADS[head or _usual_head(model_type)])
+    auto = getattr(transformers, _HEADS[head or _usual_head(model_type)][0])
     name = "dtype" if libraries.satisfied("transformers>=4.56") else "torch_dtype"
     with torch.random.fork_rng(
         [torch.cuda.current_device()] if torch.cuda.is_initialized() else []

@@ -10,6 +10,8 @@ from pytest_zero3.tiny.tokenizer import BOS, EOS, PAD, VOCABULARY
 # wrong. That takes an odd width, which rotary embeddings allow only beside a separate head size.
 ODD_WIDTH, EVEN_WIDTH = 25, 40
 HEAD_COUNT, HEAD_SIZE, LAYER_COUNT = 5, 8, 2
+#: The sides of an image and of its patches, in pixels.
+IMAGE, PATCH = 16, 4
 
 WIDTHS = "hidden_size n_embd d_model dim word_embed_proj_dim embedding_size"
 LAYERS = "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers"

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import logging
 import re
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +15,7 @@ from itertools import count
 from typing import Any
 
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.unsharded import switched, unsharded
 
 MOST_LAYERS = 10_000
 MOST_LABELS = 1_000_000
@@ -27,12 +27,6 @@ _COUNT = re.compile(r"(^|_)(layers?|blocks|experts|depths?)$")
 _NAMES_CODE = re.compile(
     r"auto_map|custom_pipelines|trust_remote_code|use_pretrained_backbone|megatron_config"
     r"|_?(attn|experts)_implementation\w*|kernel_config"
-)
-#: Each switch's module and name, and its value meanwhile. Releases differ in which they have.
-_SWITCHES = (
-    ("huggingface_hub.constants", "HF_HUB_OFFLINE", True),
-    ("transformers.utils.hub", "_is_offline_mode", True),
-    ("transformers.integrations.deepspeed", "_hf_deepspeed_config_weak_ref", None),
 )
 
 
@@ -89,7 +83,9 @@ def building(what: str, tensors: int) -> Iterator[None]:
     try:
         with ExitStack() as stack:
             stack.enter_context(quietly())
-            _flip_switches(stack)
+            stack.enter_context(unsharded())
+            stack.enter_context(switched("huggingface_hub.constants", "HF_HUB_OFFLINE", True))
+            stack.enter_context(switched("transformers.utils.hub", "_is_offline_mode", True))
             stack.enter_context(torch.random.fork_rng(devices=[]))
             hooks = torch.nn.modules.module
             stack.enter_context(hooks.register_module_parameter_registration_hook(limit))
@@ -100,14 +96,3 @@ def building(what: str, tensors: int) -> Iterator[None]:
     except Exception as error:  # A constructor given odd values may raise anything.
         said = " ".join(str(error).split()).partition(". ")[0][:160]
         raise Unchecked(f"{what} cannot be built here ({type(error).__name__}: {said})") from None
-
-
-def _flip_switches(stack: ExitStack) -> None:
-    for name, attribute, value in _SWITCHES:
-        if hasattr(module := sys.modules.get(name), attribute):
-            stack.callback(setattr, module, attribute, getattr(module, attribute))
-            setattr(module, attribute, value)
-    # Inside the caller's zero.Init, every new module would be partitioned.
-    if zero := sys.modules.get("deepspeed.runtime.zero.partition_parameters"):
-        zero.shutdown_init_context()
-        stack.callback(zero.restore_init_context)
