@@ -35,7 +35,10 @@ def set_up() -> Path:
     if not (python.exists() and stamp.exists() and stamp.read_text() == digest):
         print(f"Installing into {VENV}, which takes a few minutes the first time.", flush=True)
         venv.create(VENV, with_pip=True, symlinks=True)
-        run(python, "-m", "pip", "install", "--quiet", "-r", "requirements-dev.txt", "-e", ".")
+        install = "install", "--quiet", "--no-compile"
+        run(python, "-m", "pip", *install, "-r", "requirements-dev.txt", "-e", ".")
+        # pip would compile on one core. A few packages ship files for other Pythons, which fail.
+        subprocess.call([python, "-m", "compileall", "-qq", "-j0", VENV / "lib"])
         stamp.write_text(digest)
     return python
 
@@ -55,6 +58,8 @@ def main(arguments: list[str]) -> None:
     task, *rest = (argument for argument in arguments if argument != "--here")
     python = Path(sys.executable) if "--here" in arguments else set_up()
     os.environ["PATH"] = f"{python.parent}{os.pathsep}{os.environ.get('PATH', '')}"
+    # Every world would compile this package, and rewrite pytest's plugins, all over again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     if task == "suite":
         run(python, "-m", "pytest", "--zero-stage=3", *rest)
     elif task == "lint":

@@ -59,6 +59,24 @@ jobs:
       - run: .venv/bin/zero3 matrix -- tests/patching/test_targets.py
       - run: TEST_ALL_STACKS=1 .venv/bin/python -m pytest tests/harm/test_hub.py
 
+  sweeps:
+    name: Every architecture, adapter method and trainer
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: bash .github/scripts/install.sh .venv
+      - run: .venv/bin/python -m pytest pytest_zero3/suite/sweeps --zero-stage=3 --zero-report=sweeps.json
+      - if: ${{ !cancelled() }}
+        run: .venv/bin/python docs/support.py sweeps.json && cat docs/support.md >> "$GITHUB_STEP_SUMMARY"
+      - if: ${{ !cancelled() }}
+        run: TEST_ALL=1 .venv/bin/python -m pytest tests/weights/test_architectures.py tests/tiny
+
   grid:
     needs: run
     if: ${{ !cancelled() }}

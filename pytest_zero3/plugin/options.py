@@ -12,6 +12,7 @@ import pytest
 from pytest_zero3.settings import OPTIONS, Settings, flag
 
 _BISECT_HELP = "exit 0 (good), 1 (bad) or 125 (no verdict), for `git bisect run`"
+_SWEEP_HELP = "add the scenarios for every architecture, adapter method and trainer installed"
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -23,6 +24,7 @@ def add_options(parser: pytest.Parser) -> None:
         kind: Any = "args" if metavar == "LIST" else "string"
         parser.addini(f"zero_{name}", text, type=kind)
     group.addoption("--zero-bisect-exit", action="store_true", help=_BISECT_HELP)
+    group.addoption("--zero-sweep", action="store_true", help=_SWEEP_HELP)
     parser.addini("zero_bisect_exit", _BISECT_HELP, type="bool", default=False)
 
 

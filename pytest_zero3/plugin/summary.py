@@ -123,6 +123,8 @@ class Summary:
         skips = [test["reason"] or "" for test in tests if test["outcome"] == "skipped"]
         for reason in dict.fromkeys(reason for reason in skips if "pip install" in reason):
             write(f"zero3: {skips.count(reason)} skipped: {reason}", yellow=True)
+        if unjudged := sum("fails without ZeRO too" in reason for reason in skips):
+            write(f"zero3: {unjudged} skipped, as they fail without ZeRO too (-rs)", yellow=True)
         if self._complaint:
             write(f"zero3: {self._complaint}", red=True)
 

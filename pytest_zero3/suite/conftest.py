@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
@@ -29,6 +30,11 @@ def pytest_configure(config: pytest.Config) -> None:
         os.environ.setdefault("HF_HUB_OFFLINE", "1")
     for name in LIBRARIES:
         config.addinivalue_line("markers", f"{name}: a ZeRO scenario that exercises {name}")
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    is_sweeps = collection_path == Path(__file__).with_name("sweeps")
+    return True if is_sweeps and not config.getoption("zero_sweep") else None
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:

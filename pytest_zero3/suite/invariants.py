@@ -118,19 +118,21 @@ def check_load(case: Case) -> None:
 
 
 def check_random_init(case: Case) -> None:
-    """As ``check_load``, where ZeRO may use random numbers in another order.
+    """As ``check_load``, where ZeRO may use random numbers in another order."""
+    assert_same_distribution(*_both_ways(case))
 
-    A tensor that is not the same must then be a sample of the same distribution: its mean and
-    its spread lie within six standard errors.
-    """
-    found, plain = _both_ways(case)
+
+def assert_same_distribution(found: Any, plain: Any) -> None:
+    """Each tensor's mean and spread must lie within six standard errors of the plain one's."""
     assert_full_shapes(found, plain)
     wrong = {}
     for name, expected in plain.items():
         ours, theirs = found[name].double(), expected.double()
+        if ours.equal(theirs):
+            continue
         spread = theirs.std(correction=0).item()
         margin = 6 * spread * (2 / theirs.numel()) ** 0.5
         drift = [(ours.mean() - theirs.mean()).item(), ours.std(correction=0).item() - spread]
         if not all(abs(each) <= margin for each in drift):
             wrong[name] = f"spread {spread + drift[1]:.3f}, not {spread:.3f}"
-    assert not wrong, "initialised from another distribution than without ZeRO"
+    assert not wrong, f"initialised from another distribution than without ZeRO: {wrong}"

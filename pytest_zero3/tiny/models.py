@@ -21,10 +21,10 @@ _ODD_WITH_HEAD_SIZE = {
 #: Each head's auto class and its table of types. A type's usual head is the first that it has.
 _HEADS = {
     "seq2seq-lm": ("AutoModelForSeq2SeqLM", "SEQ_TO_SEQ_CAUSAL_LM"),
-    "speech-seq2seq": ("AutoModelForSpeechSeq2Seq", "SPEECH_SEQ_2_SEQ"),
     "masked-lm": ("AutoModelForMaskedLM", "MASKED_LM"),
-    "image-text-to-text": ("AutoModelForImageTextToText", "IMAGE_TEXT_TO_TEXT"),
     "causal-lm": ("AutoModelForCausalLM", "CAUSAL_LM"),
+    "image-text-to-text": ("AutoModelForImageTextToText", "IMAGE_TEXT_TO_TEXT"),
+    "speech-seq2seq": ("AutoModelForSpeechSeq2Seq", "SPEECH_SEQ_2_SEQ"),
     "none": ("AutoModel", None),
     "classifier": ("AutoModelForSequenceClassification", None),
     "image-classifier": ("AutoModelForImageClassification", None),
@@ -71,8 +71,9 @@ def build_model(
 ) -> Any:
     """A model of this transformers type, the same on every rank and in every run.
 
-    ``head`` is one of "causal-lm", "seq2seq-lm", "masked-lm", "classifier" and "none"; the default
-    is the type's usual language-model head. Other arguments go to the config.
+    ``head`` is one of "causal-lm", "seq2seq-lm", "masked-lm", "image-text-to-text",
+    "speech-seq2seq", "classifier", "image-classifier", "ctc" and "none"; the default is the type's
+    usual language-model head, if it has one. Other arguments go to the config.
     """
     __tracebackhide__ = True
     libraries.require("tiny_model", "transformers")
@@ -80,7 +81,7 @@ def build_model(
     import transformers
 
     if head is not None and head not in _HEADS:
-        raise Zero3Error(f"tiny_model has no head {head!r}; use one of {', '.join(_HEADS)}")
+        raise Zero3Error(f"tiny_model has no head {head!r}; use one of {', '.join(sorted(_HEADS))}")
     dtype = config.pop("dtype", None) or config.pop("torch_dtype", None)
     made = small_config(model_type, config)
     auto = getattr(transformers, _HEADS[head or _usual_head(model_type)][0])

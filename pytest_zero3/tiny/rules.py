@@ -9,9 +9,9 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Iterator, Mapping
-from importlib import import_module
 from typing import Any
 
+from pytest_zero3.tiny.constraints import Values, fit
 from pytest_zero3.tiny.depth import cut_layers
 from pytest_zero3.tiny.quirks import QUIRKS
 from pytest_zero3.tiny.sizes import (
@@ -28,8 +28,6 @@ from pytest_zero3.tiny.sizes import (
 )
 from pytest_zero3.tiny.tokenizer import PAD, VOCABULARY
 
-Values = dict[str, Any]
-
 _BUILT = {
     name: size.built for size in SIZES if size.built is not None for name in size.names.split()
 }
@@ -38,6 +36,7 @@ _TOKEN = re.compile(r"token_(id|index)s?$|_(start|end|patch|newline|res|loc|mask
 _UNSET = re.compile(
     r"^(n_shared_experts|top_k_experts|indexer_(\w+_heads|head_dim|budget|\w+_ratio))$"
 )
+_LAYOUT = re.compile(r"pattern|interval|use_sliding|window_layers|first_k_dense|_step$")
 _OWN = "settings of each layer"
 _LARGE = 10_007
 #: The first pattern that a name matches gives its value. None leaves the default.
@@ -105,46 +104,35 @@ class Shrinker:
         self._tokens = {old: len(VOCABULARY) - 1 - place for place, old in enumerate(large)}
 
     def values(self, overrides: Mapping[str, Any]) -> Values:
+        """The user's ``overrides`` are not applied, but the layers are chosen to suit them."""
         return self._values(self._default, overrides)
 
     def _values(self, default: Any, overrides: Mapping[str, Any]) -> Values:
         fields = _settings(default) | _optional_vision(default)
         declared = inspect.signature(type(default)).parameters
-        given = {name for name, each in declared.items() if each.default is not None}
-        given |= {*default.attribute_map.values()} - declared.keys()
+        # A setting without a default of its own is worked out from the rest.
+        derived = {name for name, each in declared.items() if each.default is None}
+        given = {*declared, *default.attribute_map.values()} - derived
         values: Values = {}
         for name, value in fields.items():
+            is_list = isinstance(value, list | tuple)
             if _is_config(value):
                 values[name] = {"model_type": value.model_type, **self._values(value, {})}
             elif isinstance(value, float) and ("dropout" in name or name.endswith("drop")):
                 values[name] = 0.0
-            elif name in self._built and not isinstance(value, list | tuple):
+            elif name in self._built and not is_list:
                 values[name] = self._built[name]
             elif value is None and _UNSET.search(name) and name in declared:
                 values[name] = self._small(name, _LARGE)
-            # What has no default of its own is worked out from the rest.
-            elif (name in given or isinstance(value, list | tuple)) and (
-                small := self._small(name, value)
-            ) != value:
+            elif (name in given or is_list) and (small := self._small(name, value)) != value:
                 values[name] = small
-        values |= self._depth(fields | _own_settings_of_layers(default), values, overrides)
-        if _OWN in values:
-            values["per_layer_config"] = {
-                place: {
-                    name: self._small(name, value)
-                    for name, value in own.items()
-                    if "heads" not in name
-                }
-                for place, own in enumerate(values.pop(_OWN))
-                if own
-            }
-        _fit_attention(default, fields, values)
+        values |= self._depth(default, values, overrides)
         if getattr(default, "is_encoder_decoder", False):
             values["decoder_start_token_id"] = PAD
-        _fit_experts(fields, values)
-        _fit_state_space(fields, values)
-        _fit_images(fields, values)
-        return merged(values, QUIRKS.get(default.model_type, {}))
+        fit(default, fields, values)
+        if any(map(_LAYOUT.search, overrides)):  # The user lays the layers out.
+            values = {k: v for k, v in values.items() if not (k in derived and "layer_types" in k)}
+        return _merged(values, QUIRKS.get(default.model_type, {}))
 
     def _small(self, name: str, value: Any) -> Any:
         if isinstance(value, list | tuple) and all(type(each) is int for each in value):
@@ -167,12 +155,20 @@ class Shrinker:
         is_exact = small in (HEAD_COUNT, IMAGE) and (value > 1)
         return small if is_exact else min(small, value)
 
-    def _depth(self, fields: Values, values: Values, overrides: Mapping[str, Any]) -> Values:
+    def _depth(self, default: Any, values: Values, overrides: Mapping[str, Any]) -> Values:
+        fields = _settings(default)
         name = next((n for n in f"{LAYERS} depth".split() if type(fields.get(n)) is int), None)
         if name is None:
             return {}
         lists = {k: values.get(k, v) for k, v in fields.items() if k != "architectures"}
+        lists |= _own_settings_of_layers(default)
         count, lists = cut_layers(lists, fields[name], overrides.get(name))
+        if _OWN in lists:
+            lists["per_layer_config"] = {
+                place: {k: self._small(k, v) for k, v in own.items() if "heads" not in k}
+                for place, own in enumerate(lists.pop(_OWN))
+                if own
+            }
         return {name: count, **lists}
 
 
@@ -190,80 +186,10 @@ def _optional_vision(default: Any) -> Values:
     return {"vision_config": cls()} if cls and is_absent else {}
 
 
-def _fit_experts(fields: Values, values: Values) -> None:
-    has_own_size = "moe_intermediate_size" in fields and "num_local_experts" not in fields
-    if (
-        "intermediate_size" in values
-        and any("experts" in name for name in values)
-        and not has_own_size
-    ):
-        values["intermediate_size"] = 8  # the experts' grouped matmul needs rows of 16 bytes
-    if fields.get("num_experts_per_tok") == 1:
-        values["num_experts_per_tok"] = 1
-
-
-def _fit_state_space(fields: Values, values: Values) -> None:
-    """Mamba's heads must fill its expanded width."""
-    inner = EVEN_WIDTH * (fields.get("mamba_expand") or fields.get("expand") or 0)
-    heads = ("mamba_n_heads", "mamba_num_heads", "num_heads")
-    if inner and (name := next((name for name in heads if name in fields), None)):
-        values[name] = inner // HEAD_SIZE
-        values |= {
-            k: v for k, v in (("mamba_d_ssm", inner), ("mamba_d_head", HEAD_SIZE)) if k in fields
-        }
-
-
-def _fit_images(fields: Values, values: Values) -> None:
-    if "depths" in fields and "image_size" in fields:  # Each stage halves the image.
-        values["image_size"] = 4 * IMAGE
-        values |= {"window_size": 2} if type(fields.get("window_size")) is int else {}
-    if fields.get("image_grid_pinpoints"):
-        values["image_grid_pinpoints"] = [[IMAGE, IMAGE]]
-
-
-def _fit_attention(default: Any, fields: Values, values: Values) -> None:
-    if "kv_lora_rank" in fields and "num_key_value_heads" in values:  # Latent attention
-        values["num_key_value_heads"] = HEAD_COUNT
-    for name in ("rope_parameters", "rope_scaling"):
-        if isinstance(rope := fields.get(name), dict):
-            fitted = _fit_rotary(rope, default)
-            values |= {name: fitted} if fitted != rope else {}
-    if (share := fields.get("partial_rotary_factor")) and share < 0.5:
-        values["partial_rotary_factor"] = 0.5
-
-
-def _fit_rotary(rope: Values, default: Any) -> Values:
-    """Rotate an even number of a head's values, shared out among time, height and width."""
-    if any(isinstance(each, dict) for each in rope.values()):
-        return {k: _fit_rotary(v, default) if isinstance(v, dict) else v for k, v in rope.items()}
-    rope = dict(rope)
-    share = rope.get("partial_rotary_factor") or 1
-    if rope.get("rope_type") != "axial" and ("mrope_section" in rope or _has_sections(default)):
-        return (
-            rope
-            | {"mrope_section": [2, 1, 1]}
-            | ({"partial_rotary_factor": 1.0} if share < 1 else {})
-        )
-    if int(HEAD_SIZE * share) % 2 or HEAD_SIZE * share < 2:
-        rope["partial_rotary_factor"] = 0.5
-    return rope
-
-
-def _has_sections(default: Any) -> bool:
-    """Whether the model falls back on sections of its own, which fit only its real head size."""
-    if "vocab_size" not in vars(default):
-        return False
-    try:
-        module = import_module(type(default).__module__.replace("configuration_", "modeling_"))
-    except ImportError:
-        return False
-    return "mrope_section" in inspect.getsource(module)
-
-
-def merged(values: Values, more: Mapping[str, Any]) -> Values:
+def _merged(values: Values, more: Mapping[str, Any]) -> Values:
     """Lay ``more`` over the values, and over those of nested configs."""
     nested = {
-        name: merged(values[name], value)
+        name: _merged(values[name], value)
         for name, value in more.items()
         if isinstance(value, dict)
         and "model_type" in (values.get(name) or ())

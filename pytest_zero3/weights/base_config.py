@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.weights.base import Damaged
-from pytest_zero3.weights.formats.files import read_json, refuse
+from pytest_zero3.weights.formats.files import HEADER_LIMIT, peek, read_json, refuse
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -45,7 +46,9 @@ def given_config(name: str) -> dict[str, Any]:
     if file is None:
         raise refuse(name, "no config.json there; give the base model's folder or its config.json")
     try:
-        return read_json(file)
-    except Damaged as damage:
-        first = damage.findings[0]
-        raise refuse(file, f"{first.message} ({first.found}); give JSON in UTF-8") from None
+        if peek(file)[1] > HEADER_LIMIT:
+            raise ValueError(f"larger than {HEADER_LIMIT:,} bytes")
+        return dict(json.loads(file.read_bytes()))
+    except (Damaged, ValueError, TypeError, RecursionError) as error:
+        cause = error.findings[0].message if isinstance(error, Damaged) else error
+        raise refuse(file, f"not a JSON object ({cause}); give the base's config.json") from None

@@ -24,6 +24,7 @@ from pytest_zero3.weights.formats.files import read_json, refuse
 
 #: The most bytes of weights that are downloaded unasked.
 MOST_BYTES = 1_000_000_000
+_SECONDS = 30
 _ADDRESS = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?P<folder>(/\w[\w.-]*)*)/?(@(?P<revision>[\w./-]+))?"
 )
@@ -45,8 +46,12 @@ def mirror(name: str, *, values: bool) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="zero3-hub-") as scratch:
         try:
             _Repository(name).copy_to(Path(scratch), values)
-        except (Zero3Error, ModuleNotFoundError):
+        except Zero3Error:
             raise
+        except ModuleNotFoundError:
+            raise refuse(
+                name, "no such path; to look on the Hub, pip install huggingface_hub"
+            ) from None
         except Exception as error:  # The client's errors have no common class across releases.
             said = f"{type(error).__name__}: {first_line(str(error), 120)}"
             problem = f"no such path, and the Hub did not give it ({said})"
@@ -64,7 +69,9 @@ class _Repository:
         assert address is not None
         self._name, self._api, self._repo = name, HfApi(), address["repo"]
         self._folder = PurePosixPath(address["folder"].lstrip("/"))
-        info = self._api.model_info(self._repo, revision=address["revision"], files_metadata=True)
+        info = self._api.model_info(
+            self._repo, revision=address["revision"], files_metadata=True, timeout=_SECONDS
+        )
         self._revision = info.sha or address["revision"]  # One commit, whatever is pushed meanwhile
         self._sizes = {PurePosixPath(each.rfilename): each.size for each in info.siblings or ()}
 

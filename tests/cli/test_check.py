@@ -137,7 +137,7 @@ def test_the_same_fault_in_many_checkpoints_is_told_once(check, tmp_path):
         (["good.safetensors", "--atol", "1"], "add --reference"),
         (["good.safetensors", "--quick", "--values"], "--quick reads headers alone"),
         (["good.safetensors", "--base", "folder"], "folder: no config.json there"),
-        (["good.safetensors", "--base", "notes.txt"], "give JSON in UTF-8"),
+        (["good.safetensors", "--base", "notes.txt"], "not a JSON object"),
         (["folder/absent"], "folder/absent: no such path; give"),
         (["good.safetensors", "--reference", "good.safetensors", "--rtol", "nan"], "rtol is nan"),
     ],

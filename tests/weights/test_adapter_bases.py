@@ -8,6 +8,7 @@ import pytest
 import transformers
 
 from pytest_zero3.cli import main
+from pytest_zero3.suite.sweeps.registries import method_config, methods
 from pytest_zero3.tiny.models import build_model
 from pytest_zero3.weights import assert_same_weights, check_weights, read_weights, snapshot
 from pytest_zero3.weights.checker import Checker
@@ -16,13 +17,6 @@ from tests.weights.helpers import codes, llama, lora, moved, only, rewrite
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 FILE, CONFIG = "adapter_model.safetensors", "adapter_config.json"
-OPTIONS = {
-    "task_type": "CAUSAL_LM",
-    **{"num_virtual_tokens": 3, "total_step": 10, "adapter_len": 3, "adapter_layers": 1},
-    **{"vector_length": 4, "n_frequency": 20, "block_size": 8, "group_size": 8},
-    **{"oft_block_size": 8, "boft_block_size": 4, "token_indices": [1, 3]},
-    **{"cpt_token_ids": [1, 2, 3], "cpt_mask": [1, 1, 1], "cpt_tokens_type_mask": [1, 2, 3]},
-}
 #: Their constructors read values, which a model on the meta device does not have.
 NEED_VALUES = {"BOFT", "FROD", "SHIRA", "UNILORA", "XLORA", "ADAMSS"}
 
@@ -37,23 +31,14 @@ def dropping(word):
 
 
 def config_for(method, base, tmp_path):
-    cls = peft.PEFT_TYPE_TO_CONFIG_MAPPING[method]
-    options = dict(OPTIONS)
-    if method not in ("IA3", "TRAINABLE_TOKENS", "LN_TUNING", "ADAPTION_PROMPT", "SHADOW"):
-        options["target_modules"] = ["q_proj", "v_proj"]
-    if method not in ("OFT", "ADALORA"):
-        options["r"] = 4
-    if method == "XLORA":
-        moved(lora(llama(hidden_size=32, num_key_value_heads=2))).save_pretrained(
-            tmp_path / "expert"
-        )
-        base.config.use_cache = False
-        options |= {"hidden_size": 32, "adapters": {"0": str(tmp_path / "expert")}}
-    fields = {each.name for each in dataclasses.fields(cls)}
-    return cls(**{name: value for name, value in options.items() if name in fields})
+    if method != "XLORA":
+        return method_config(method)
+    moved(lora(llama(hidden_size=32, num_key_value_heads=2))).save_pretrained(tmp_path / "expert")
+    base.config.use_cache = False
+    return method_config(method, hidden_size=32, adapters={"0": str(tmp_path / "expert")})
 
 
-@pytest.mark.parametrize("method", sorted(each.value for each in peft.PEFT_TYPE_TO_CONFIG_MAPPING))
+@pytest.mark.parametrize("method", methods())
 def test_every_method_is_sound_and_each_of_its_tensors_matters(method, tmp_path):
     if method == "ADAMSS":
         pytest.importorskip("sklearn")

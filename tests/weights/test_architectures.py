@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from transformers.models.auto import modeling_auto
 
+from pytest_zero3.suite.sweeps.registries import architectures
 from pytest_zero3.tiny.models import build_model
 from pytest_zero3.weights import assert_same_weights, check_weights, read_weights, snapshot
 from pytest_zero3.weights.base import Spec
@@ -16,13 +16,8 @@ from tests.weights.helpers import moved, rewrite
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-TYPES = sorted(
-    {
-        kind
-        for task in ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM")
-        for kind in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")
-    }
-)
+HEADS = architectures()
+TYPES = list(HEADS)
 #: Each is renamed, fused, tied or left partly unsaved in a way of its own.
 ALWAYS = ["exaone", "gemma3", "gpt_neox", "marian", "mixtral", "t5"]
 SAMPLE = TYPES if os.environ.get("TEST_ALL") else [*ALWAYS, *random.Random(0).sample(TYPES, 6)]
@@ -31,9 +26,9 @@ SAMPLE = TYPES if os.environ.get("TEST_ALL") else [*ALWAYS, *random.Random(0).sa
 def small(kind):
     try:
         with torch.device("meta"):
-            size = build_model(kind).num_parameters()
+            size = build_model(kind, head=HEADS[kind]).num_parameters()
         if size < 5_000_000:
-            return moved(build_model(kind))
+            return moved(build_model(kind, head=HEADS[kind]))
     except Exception as error:
         pytest.skip(f"tiny_model cannot build it: {error!r:.100}")
     pytest.skip(f"tiny_model gives it {size:,} parameters")
