@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_zero3 import assert_full_shapes, assert_same_weights, snapshot
+from pytest_zero3 import assert_full_shapes, assert_same_weights, read_weights, snapshot
 from pytest_zero3.suite.scenario import Case, Trained
 
 
@@ -77,6 +77,9 @@ def check_save(case: Case) -> None:
             recipe.save_like(copy, saved, unsharded)
         world.barrier()
         assert_same_weights(saved, unsharded)
+        if (saved / "config.json").exists():  # transformers reads old names too, and others do not.
+            odd = sorted(read_weights(saved).keys() - read_weights(unsharded).keys() - truth.keys())
+            assert not odd, f"saved under other names than without ZeRO: {', '.join(odd)}"
 
         reloaded = _like(trained.model, recipe.load(case, saved), world.device)
     torch.testing.assert_close(outputs(reloaded, world.device), live)

@@ -73,9 +73,10 @@ def _text(model: Any, rows: int) -> Batch:
     batch: Batch = {}
     if size and ("input_ids" in takes or "decoder_input_ids" in takes):
         # Above the special tokens, as padding has no gradient, and below the markers for media.
-        markers = [v for k, v in vars(config).items() if "token_i" in k and type(v) is int]
+        settings = vars(text) | vars(config)
+        markers = [v for k, v in settings.items() if "token_i" in k and type(v) is int]
         has_media = takes.intersection(_IMAGES + _SOUNDS)
-        top = min([size, *(each for each in markers if each > size // 2 and has_media)])
+        top = min([size, *(each for each in markers if each > UNK + 1 and has_media)])
         ids = torch.randint(min(4, top - 1), top, (rows, LENGTH))
         batch = {"input_ids": ids} if "input_ids" in takes else {}
         batch |= {name: torch.zeros_like(ids) for name in takes & {"mm_token_type_ids"}}

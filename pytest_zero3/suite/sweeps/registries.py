@@ -19,8 +19,8 @@ _GENERATION = {
 #: The commonest encoder, vision and audio types.
 _COMMON = {
     "masked-lm": "albert bert deberta-v2 distilbert electra modernbert mpnet roberta xlm-roberta",
-    "image-classifier": "beit convnext deit dinov2 resnet swin vit",
-    "none": "audio-spectrogram-transformer clip siglip",
+    "image-classifier": "beit convnext dinov2 resnet swin vit",
+    "none": "audio-spectrogram-transformer clip deit siglip",
     "speech-seq2seq": "whisper",
     "ctc": "hubert wav2vec2 wavlm",
 }

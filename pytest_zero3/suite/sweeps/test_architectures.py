@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from pytest_zero3 import assert_same_weights, snapshot
+from pytest_zero3 import assert_full_shapes, assert_same_weights, snapshot
 from pytest_zero3.suite.invariants import assert_same_distribution
 from pytest_zero3.suite.recipes import Pretrained
 from pytest_zero3.suite.scenario import Case, Scenario, scenarios
@@ -16,6 +16,7 @@ from pytest_zero3.suite.sweeps.registries import architectures
 pytestmark = [pytest.mark.transformers, pytest.mark.filterwarnings("ignore")]
 
 _MOST_PARAMETERS = 10_000_000
+_SAMPLE = 32
 
 
 class Architecture(Pretrained):
@@ -29,6 +30,19 @@ class Architecture(Pretrained):
         model = super().original(case, seed)
         assert model.num_parameters() < _MOST_PARAMETERS, "tiny_model did not make it small"
         return perturb(model)
+
+    def build(self, case: Case, seed: int = 0) -> Any:
+        cls, folder = self.publish(case, seed)
+        return _from_pretrained(cls, folder)
+
+
+def _from_pretrained(cls: Any, folder: Any) -> Any:
+    """As an auto class loads it. Some types share a model class, and differ in their configs."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(folder)
+    is_alias = type(config).__module__.split(".")[2] != cls.__module__.split(".")[2]
+    return cls.from_pretrained(folder, **{"config": config} if is_alias else {})
 
 
 def load(case: Case) -> Any:
@@ -64,11 +78,17 @@ def test_architecture_loads(case: Case) -> None:
 def test_architecture_from_config(case: Case) -> None:
     assert isinstance(case.recipe, Pretrained)
     with plainly(case):
-        plain = Pretrained.original(case.recipe, case)
+        plain, again = (snapshot(Pretrained.original(case.recipe, case, n)) for n in (0, 1))
     case.partition_on_load(True)
     model = Pretrained.original(case.recipe, case)
     _assert_partitioned(case, model)
-    assert_same_distribution(snapshot(model), snapshot(plain))
+    found = snapshot(model)
+    # A few random values say nothing of their distribution.
+    few = {k for k in plain if plain[k].numel() < _SAMPLE and not plain[k].equal(again[k])}
+    assert_same_distribution(
+        *({k: each[k] for k in each if k not in few} for each in (found, plain))
+    )
+    assert all(found[key].isfinite().all() for key in few)
 
 
 @ALL
@@ -82,7 +102,7 @@ def test_architecture_resizes(case: Case) -> None:
         before = snapshot(case.model())
         expected = snapshot(resized(case.model()))
     found = snapshot(resized(case.run()))
-    assert {k: v.shape for k, v in found.items()} == {k: v.shape for k, v in expected.items()}
+    assert_full_shapes(found, expected)
 
     def old_part(state: Any) -> dict[str, Any]:  # The new rows are random.
         return {k: state[k][tuple(map(slice, before.get(k, state[k]).shape))] for k in state}
@@ -115,7 +135,9 @@ def test_architecture_trains_and_saves(case: Case) -> None:
     engine, _ = accelerator.prepare(model, torch.optim.AdamW(trainable, 1e-3, weight_decay=0))
     (found,) = world.train(engine, 1, loss)
     torch.testing.assert_close(torch.tensor(found), expected.detach().cpu())
-    assert_moved(with_gradients(plain), before, snapshot(model))
+    # Without ZeRO, loading thaws the parameters that a model freezes.
+    frozen = {name for name, each in model.named_parameters() if not each.requires_grad}
+    assert_moved(with_gradients(plain) - frozen, before, snapshot(model))
     _save_and_reload(case, model, accelerator.get_state_dict(engine))
 
 
@@ -126,7 +148,7 @@ def _save_and_reload(case: Case, model: Any, state: Any) -> None:
     case.world.barrier()
     assert_same_weights(folder, truth)
     with case.without_zero():
-        reloaded = type(model).from_pretrained(folder)
+        reloaded = _from_pretrained(type(model), folder)
     kept = {name for name, _ in model.named_parameters()} - {*(model._keys_to_ignore_on_save or ())}
     state = reloaded.state_dict()
     assert_same_weights({name: state[name] for name in kept}, {name: truth[name] for name in kept})
