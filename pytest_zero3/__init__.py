@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pytest_zero3.errors import Zero3Error
     from pytest_zero3.known_bugs import KnownBug
+    from pytest_zero3.parity import MicroBatch, Parity, ParityError, Training
     from pytest_zero3.plugin.launching import ZeroLaunch
     from pytest_zero3.script.result import LaunchResult, RankResult
     from pytest_zero3.script.saved import SavedWeights
@@ -35,9 +36,13 @@ __all__ = [
     "Finding",
     "KnownBug",
     "LaunchResult",
+    "MicroBatch",
+    "Parity",
+    "ParityError",
     "RankResult",
     "SavedWeights",
     "Snapshot",
+    "Training",
     "WeightsError",
     "Zero3Error",
     "ZeroLaunch",
@@ -54,8 +59,12 @@ __all__ = [
 _HOMES = {
     "KnownBug": "known_bugs",
     "LaunchResult": "script.result",
+    "MicroBatch": "parity",
+    "Parity": "parity",
+    "ParityError": "parity",
     "RankResult": "script.result",
     "SavedWeights": "script.saved",
+    "Training": "parity",
     "Zero3Error": "errors",
     "ZeroLaunch": "plugin.launching",
     "ZeroWorld": "zero_world",

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytest_zero3 import libraries
+from pytest_zero3 import libraries, parity
 from pytest_zero3.configs.deepspeed import adopt_config, build_config
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.frameworks import accelerate, deepspeed, lightning, transformers
+from pytest_zero3.parity.loops import Loop
+from pytest_zero3.parity.training import Loss, MakeOptimizer, MakeScheduler, sgd
 from pytest_zero3.settings import FOLDER_VARIABLE
 from pytest_zero3.tiny.data import default_loss
 from pytest_zero3.weights import snapshots
@@ -70,6 +72,36 @@ class ZeroWorld:
         """
         __tracebackhide__ = True
         return deepspeed.train(engine, steps, loss)
+
+    def assert_parity(
+        self,
+        model: torch.nn.Module,
+        loss: Loss | None = None,
+        *,
+        through: str | Loop = "engine",
+        steps: int = 3,
+        optimizer: MakeOptimizer | None = None,
+        scheduler: MakeScheduler | None = None,
+        **overrides: Any,
+    ) -> parity.Parity:
+        """Fail unless ZeRO trains a copy of ``model`` to the weights that plain torch does.
+
+        ``loss(model, batch)`` makes the micro-batch that ``batch`` names and runs the forward
+        pass; the default feeds random data. ``through`` is ``engine``, ``accelerate``,
+        ``trainer``, ``fabric`` or a loop of your own. ``optimizer(model)`` and
+        ``scheduler(optimizer)`` build those; the default is SGD. The rest goes to ``config``.
+        """
+        __tracebackhide__ = True
+        return parity.assert_parity(
+            model,
+            self.config(**overrides),
+            self.device,
+            through=through,
+            steps=steps,
+            loss=loss,
+            optimizer=sgd if optimizer is None else optimizer,
+            scheduler=scheduler,
+        )
 
     def full_state_dict(self, model_or_engine: Any) -> Mapping[str, torch.Tensor]:
         """Whole copies of all weights, on every rank, gathered without any saver's code."""

@@ -15,7 +15,9 @@ from pytest_zero3.weights import partitions
 LEARNING_RATE = 1e-2
 
 
-def initialize(model: torch.nn.Module, optimizer: Any, config: dict[str, Any]) -> Any:
+def initialize(
+    model: torch.nn.Module, optimizer: Any, config: dict[str, Any], scheduler: Any = None
+) -> Any:
     __tracebackhide__ = True
     import deepspeed
 
@@ -23,7 +25,11 @@ def initialize(model: torch.nn.Module, optimizer: Any, config: dict[str, Any]) -
     if optimizer is None and trainable and "optimizer" not in config:
         optimizer = torch.optim.AdamW(trainable, lr=LEARNING_RATE)
     engine = deepspeed.initialize(
-        model=model, optimizer=optimizer, model_parameters=trainable or None, config=config
+        model=model,
+        optimizer=optimizer,
+        model_parameters=trainable or None,
+        lr_scheduler=scheduler,
+        config=config,
     )[0]
     stage, size = config["zero_optimization"]["stage"], torch.distributed.get_world_size()
     if problem := engines.mismatch(engines.inspect(engine), stage, size):
@@ -42,10 +48,9 @@ def _local_weights(engine: Any) -> list[torch.Tensor]:
 
 def train(wrapped: Any, steps: int, loss: Callable[[Any], torch.Tensor]) -> list[float]:
     __tracebackhide__ = True
-    engine = getattr(wrapped, "_forward_module", wrapped)  # Fabric's wrapper
-    if not hasattr(engine, "zero_optimization_stage"):
+    if (engine := engines.engine_of(wrapped)) is None:
         raise Zero3Error(
-            f"zero_world.train needs a DeepSpeed engine, not a {type(engine).__name__}; pass what "
+            f"zero_world.train needs a DeepSpeed engine, not a {type(wrapped).__name__}; pass what "
             "zero_world.initialize, accelerator.prepare or fabric.setup returned"
         )
     if steps < 1:

@@ -27,6 +27,12 @@ def inspect(engine: Any) -> EngineFacts:
     return EngineFacts(int(engine.zero_optimization_stage()), engine.world_size, partitioned)
 
 
+def engine_of(wrapped: object) -> Any:
+    """The DeepSpeed engine that this is, or that Fabric has wrapped in it, or None."""
+    engine = getattr(wrapped, "_forward_module", wrapped)
+    return engine if hasattr(engine, "zero_optimization_stage") else None
+
+
 def on_built(listener: Callable[[Any], None]) -> None:
     """From now on, call ``listener`` with each new engine, whichever framework builds it."""
     if not _listeners:
