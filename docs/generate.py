@@ -18,7 +18,8 @@ def bug_section(name, bug):
     if "maybe_affected" in bug:
         where.append("perhaps " + " and ".join(f"`{each}`" for each in bug["maybe_affected"]))
     if "stages" in bug:
-        where.append("stage " + " and ".join(map(str, bug["stages"])))
+        *others, last = map(str, bug["stages"])
+        where.append(f"stages {', '.join(others)} and {last}" if others else f"stage {last}")
     if "devices" in bug:
         where.append(f"{' and '.join(bug['devices']).upper()} only")
     if "max_world_size" in bug:

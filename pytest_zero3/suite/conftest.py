@@ -29,6 +29,7 @@ def pytest_configure(config: pytest.Config) -> None:
         os.environ.setdefault("HF_HUB_OFFLINE", "1")
     for name in LIBRARIES:
         config.addinivalue_line("markers", f"{name}: a ZeRO scenario that exercises {name}")
+    config.addinivalue_line("markers", "parity: a scenario that holds training to plain torch")
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:

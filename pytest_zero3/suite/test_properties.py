@@ -8,11 +8,13 @@ import pytest
 
 pytest.importorskip("hypothesis", reason="needs hypothesis: pip install hypothesis")
 
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, given, reject, settings
+from hypothesis import strategies as st
 
+from pytest_zero3 import Zero3Error, libraries
 from pytest_zero3.strategies import ModuleTree, lora_configs, module_trees, zero_configs
+from pytest_zero3.suite import parity, trainers
 from pytest_zero3.suite import test_deepspeed as routes
-from pytest_zero3.suite import trainers
 from pytest_zero3.suite.invariants import check_resume, check_save
 from pytest_zero3.suite.recipes import Adapted, Recipe
 from pytest_zero3.suite.scenario import Case, Scenario, needs
@@ -63,3 +65,59 @@ def test_any_module_resumes(
 @given(lora=lora_configs())
 def test_any_lora_is_saved(zero_world: ZeroWorld, request: Any, lora: dict[str, Any]) -> None:
     check_save(case_for(zero_world, request, Adapted(**lora), trainers.save_model, {}))
+
+
+def is_worth_drawing(features: set[str]) -> bool:
+    """False for what meets a known bug so often that the search would end there. Each has a row."""
+    if any(name.startswith("unused") for name in features):
+        if libraries.satisfied("deepspeed<0.20.2"):
+            return False
+        if features & {"unused", "unused_early"} and features & {"momentum", "adamw"}:
+            return False
+    return not {"reused", "recomputed"} <= features
+
+
+LOOPS = [
+    pytest.param(loop, marks=getattr(pytest.mark, library))
+    for loop, library in parity.LOOPS.items()
+    if DEEP or loop == "engine"
+]
+TRAININGS = {
+    "features": st.sets(st.sampled_from(parity.FEATURES)).filter(is_worth_drawing),
+    "tree": st.none() | module_trees(),
+    "config": zero_configs(),
+}
+
+
+def check_drawn_parity(
+    world: ZeroWorld, loop: str, features: set[str], tree: ModuleTree | None, config: dict[str, Any]
+) -> None:
+    try:
+        parity.check_parity(world, loop, sorted(features), tree and tree.build(), **config)
+    except Zero3Error as error:
+        # Plain torch has shown, before ZeRO started, that this example can give no verdict.
+        if not str(error).startswith(("rounding could explain", "training diverges")):
+            raise
+        reject()
+
+
+@pytest.mark.parity
+@pytest.mark.zero(stage=[2, 3])
+@pytest.mark.parametrize("loop", LOOPS)
+@effort
+@given(**TRAININGS)
+def test_any_parity(
+    zero_world: ZeroWorld, loop: str, features: Any, tree: Any, config: Any
+) -> None:
+    check_drawn_parity(zero_world, loop, features, tree, config)
+
+
+@pytest.mark.parity
+@pytest.mark.zero(stage=1)
+@pytest.mark.parametrize("loop", LOOPS)
+@effort
+@given(**TRAININGS)
+def test_any_parity_at_stage_1(
+    zero_world: ZeroWorld, loop: str, features: Any, tree: Any, config: Any
+) -> None:
+    check_drawn_parity(zero_world, loop, features, tree, config)
