@@ -57,15 +57,17 @@ def assert_parity(
     found = _trained_parameters(loop(training), training)
 
     # Below stage 3 each rank has its own copy of the weights, and one alone may be wrong.
-    by_rank: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(by_rank, Parity(yardstick.error(found), tolerance))
-    worst: Parity = max(by_rank)
-    if worst.error <= worst.tolerance:
-        return worst
-    rank = by_rank.index(worst)
-    message = [yardstick.describe(found, worst) if rank == dist.get_rank() else ""]
+    errors: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(errors, yardstick.error(found))
+    rank = errors.index(max(errors))
+    shared: list[Any] = [yardstick.reconsider(Parity(errors[rank], tolerance))]
+    dist.broadcast_object_list(shared, rank)
+    parity: Parity = shared[0]
+    if parity.error <= parity.tolerance:
+        return parity
+    message = [yardstick.describe(found, parity) if rank == dist.get_rank() else ""]
     dist.broadcast_object_list(message, rank)
-    if len({each.error for each in by_rank}) > 1:
+    if len(set(errors)) > 1:
         message.append(f"the ranks hold different weights; these are rank {rank}'s")
     raise ParityError("\n".join(message))
 

@@ -35,19 +35,19 @@ def parameters_of(model: torch.nn.Module) -> Parameters:
 
 
 def train(
-    training: Training, mistakes: Collection[Mistake] = (), jitter: bool = False
+    training: Training, mistakes: Collection[Mistake] = (), jitter: int | None = None
 ) -> Parameters:
     """The parameters after training on every rank's batches.
 
     As in all mixed-precision training, the optimizer steps an fp32 copy of the model. ``jitter``
-    moves each gradient by about one rounding, as another order of summation would.
+    seeds a move of each gradient by about one rounding, as another order of summation makes.
     """
     __tracebackhide__ = True
     model, master = training.model(), training.model().float()
     optimizer, scheduler = training.optimizer(master)
     pairs: list[tuple[torch.Tensor, torch.Tensor]]
     pairs = list(zip(model.parameters(), master.parameters(), strict=True))
-    noise = torch.Generator().manual_seed(0) if jitter else None
+    noise = None if jitter is None else torch.Generator().manual_seed(jitter)
     clipping = training.config["gradient_clipping"]
     previous: dict[torch.Tensor, torch.Tensor] = {}
     for step in range(training.steps):

@@ -13,8 +13,10 @@ from pytest_zero3.parity import reference
 from pytest_zero3.parity.reference import Mistake, Parameters
 from pytest_zero3.parity.training import Training
 
-#: The jittered run is one sample of the noise, so another may be a few times as far.
+#: A jittered run is one sample of the noise, so another may be a few times as far.
 _SAMPLES_DIFFER_BY = 4
+#: Adam turns a gradient that nearly cancels into a whole step either way, in some samples only.
+_SAMPLES_BEFORE_FAILING = 8
 #: Halving the gradient gives an error near 0.5. A check that is to see that must allow less.
 _LOOSEST = 0.25
 _NAMES_SHOWN = 4
@@ -55,16 +57,16 @@ class Yardstick:
     def error(self, found: Parameters) -> float:
         return _distance(found, self._weights) / self._moved
 
-    def _tolerance(self) -> float:
+    def _tolerance(self, samples: int = 1) -> float:
         """The rounding of the stored weights and of the gradients' sum, and what it grows to."""
         training, moves = self._training, _distances(self._weights, self._start)
         size = math.hypot(*(float(self._weights[name].norm()) for name in moves if moves[name]))
         terms = training.accumulation * torch.distributed.get_world_size()
         direct = torch.finfo(training.dtype).eps / 2 * (size / self._moved + terms)
-        jittered = reference.train(training, self._mistakes, jitter=True)
-        return direct + _SAMPLES_DIFFER_BY * self.error(jittered)
+        jittered = (reference.train(training, self._mistakes, seed) for seed in range(samples))
+        return direct + _SAMPLES_DIFFER_BY * max(map(self.error, jittered))
 
-    def tolerance(self) -> float:
+    def tolerance(self, samples: int = 1) -> float:
         """Raises where a comparison with this reference would prove nothing."""
         __tracebackhide__ = True
         if not self._moved:
@@ -74,12 +76,19 @@ class Yardstick:
             )
         if math.isinf(self._moved):
             raise Zero3Error("training diverges with plain torch too; lower the learning rate")
-        if (tolerance := self._tolerance()) > _LOOSEST:
+        if (tolerance := self._tolerance(samples)) > _LOOSEST:
             raise Zero3Error(
                 f"rounding could explain {tolerance:.2g} of plain torch's move, so a fault would "
                 "pass; use fp32 or another learning rate, and draw random data from torch only"
             )
         return tolerance
+
+    def reconsider(self, parity: Parity) -> Parity:
+        """Measure the noise more carefully where that could change the verdict."""
+        __tracebackhide__ = True
+        if parity.tolerance < parity.error <= _LOOSEST:
+            return Parity(parity.error, self.tolerance(_SAMPLES_BEFORE_FAILING))
+        return parity
 
     def _matches(self, found: Parameters) -> bool:
         if not 0 < self._moved < math.inf or (error := self.error(found)) > _LOOSEST:

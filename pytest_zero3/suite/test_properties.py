@@ -95,7 +95,7 @@ def check_drawn_parity(
     try:
         parity.check_parity(world, loop, sorted(features), tree and tree.build(), **config)
     except Zero3Error as error:
-        # Plain torch has shown, before ZeRO started, that this example can give no verdict.
+        # Plain torch alone has shown that this example can give no verdict.
         if not str(error).startswith(("rounding could explain", "training diverges")):
             raise
         reject()

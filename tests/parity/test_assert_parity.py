@@ -1,10 +1,12 @@
 """``zero_world.assert_parity`` on a user's own model, and on bad input."""
 
+import contextlib
 import random
 
 import pytest
 
 from pytest_zero3 import Zero3Error
+from pytest_zero3.suite.parity import check_parity
 
 pytestmark = pytest.mark.zero(stage=3, world_size=2)
 
@@ -66,3 +68,11 @@ def test_bad_input_is_refused_with_its_fix(zero_world):
 
     with pytest.raises(AssertionError, match="runs stage 2 on 2 rank"):
         zero_world.assert_parity(model, through=lambda t: zero_world.initialize(t.model(), stage=2))
+
+
+@pytest.mark.zero(stage=2)
+def test_a_rounding_that_adam_makes_a_whole_step_is_not_blamed_on_zero(zero_world):
+    """One element's gradient nearly cancels here, and the first jittered run keeps its sign."""
+    features = ["accumulation", "adamw", "bf16", "recomputed", "small_buckets", "tied"]
+    with contextlib.suppress(Zero3Error):  # No verdict is right, and ParityError is not.
+        check_parity(zero_world, "boundaries", features)
