@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Collection
 
 import torch
@@ -23,6 +24,7 @@ class Mistake(enum.Enum):
     NOT_DIVIDED = "does not divide by the number of micro-batches"
     ONLY_LAST_DIVIDED = "divides only the last micro-batch by their number"
     SUMMED_OVER_RANKS = "sums the ranks' gradients and does not average them"
+    NOT_AVERAGED = "steps each rank's partition with that rank's gradient alone"
     NOT_CLIPPED = "does not clip"
     NOT_SCHEDULED = "never steps the scheduler"
     OLD_GRADIENT = "keeps the old gradient of a parameter that a step begins without"
@@ -49,6 +51,7 @@ def train(
     pairs = list(zip(model.parameters(), master.parameters(), strict=True))
     noise = None if jitter is None else torch.Generator().manual_seed(jitter)
     clipping = training.config["gradient_clipping"]
+    owners = _owners(optimizer) if Mistake.NOT_AVERAGED in mistakes else {}
     previous: dict[torch.Tensor, torch.Tensor] = {}
     for step in range(training.steps):
         used_in: dict[torch.Tensor, set[int]] = {full: set() for _, full in pairs}
@@ -57,6 +60,8 @@ def train(
             for working, full in pairs:
                 if working.grad is not None:
                     term = _jittered(working.grad.to_dense(), noise) * share
+                    if full in owners:
+                        term *= (owners[full] == batch.rank) * torch.distributed.get_world_size()
                     full.grad = term if full.grad is None else full.grad + term
                     used_in[full].add(batch.micro_step)
             model.zero_grad()
@@ -104,6 +109,19 @@ def _shares(
             divisor *= count**2 if Mistake.DIVIDED_TWICE in mistakes else count
         shares |= {MicroBatch(step, micro_step, rank): 1 / divisor for rank in range(size)}
     return shares
+
+
+def _owners(optimizer: torch.optim.Optimizer) -> dict[torch.Tensor, torch.Tensor]:
+    """The rank that steps each element at stages 1 and 2, which cut a group into even stretches."""
+    size, owners = torch.distributed.get_world_size(), {}
+    for group in optimizer.param_groups:
+        trainable = [each for each in group["params"] if each.requires_grad]
+        counts = [each.numel() for each in trainable]
+        stretch = 2 * math.ceil(sum(counts) / (2 * size))
+        ranks = (torch.arange(sum(counts)) // stretch).split(counts)
+        for each, own in zip(trainable, ranks, strict=True):
+            owners[each] = own.view(each.shape).to(each.device)
+    return owners
 
 
 def _jittered(gradient: torch.Tensor, noise: torch.Generator | None) -> torch.Tensor:

@@ -27,6 +27,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     # Smaller than a weight matrix, and larger than a bias.
     "small_buckets": {"reduce_bucket_size": 16, "allgather_bucket_size": 16, "sub_group_size": 16},
     "overlap": {"overlap_comm": True},
+    "scattered": {"contiguous_gradients": False},
     "bf16": {"bf16": {"enabled": True}},
     "fp32_sums": {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}},
 }

@@ -31,6 +31,7 @@ AT_EVERY_STAGE = [
     [
         *(row("engine", alone) for alone in MIXED if alone != "momentum"),
         row("engine", "offload"),
+        row("engine", "scattered", stage=2),
         row("engine", "offload_param", stage=3),
         *AT_EVERY_STAGE,
         row("engine", "accumulation", "bf16"),
@@ -51,6 +52,9 @@ def test_parity(zero_world: ZeroWorld, loop: str, features: list[str]) -> None:
 
 # A test of its own, because the default stages leave stage 1 out where there is a choice.
 @pytest.mark.zero(stage=1)
-@pytest.mark.parametrize(("loop", "features"), [*AT_EVERY_STAGE, row("engine", "fp32_sums")])
+@pytest.mark.parametrize(
+    ("loop", "features"),
+    [*AT_EVERY_STAGE, row("engine", "fp32_sums"), row("engine", "fp32_sums", "offload")],
+)
 def test_parity_at_stage_1(zero_world: ZeroWorld, loop: str, features: list[str]) -> None:
     check_parity(zero_world, loop, features)

@@ -67,14 +67,15 @@ def test_any_lora_is_saved(zero_world: ZeroWorld, request: Any, lora: dict[str, 
     check_save(case_for(zero_world, request, Adapted(**lora), trainers.save_model, {}))
 
 
-def is_worth_drawing(features: set[str]) -> bool:
-    """False for what meets a known bug so often that the search would end there. Each has a row."""
-    if any(name.startswith("unused") for name in features):
-        if libraries.satisfied("deepspeed<0.20.2"):
-            return False
-        if features & {"unused", "unused_early"} and features & {"momentum", "adamw"}:
-            return False
-    return not {"reused", "recomputed"} <= features
+# A search ends at its first failure, so it leaves to the rows what a known bug is sure to break.
+IS_OLD = libraries.satisfied("deepspeed<0.20.2")
+BROKEN_WHEN_OLD = {"unused", "unused_early", "unused_late", "fp32_sums", "scattered"}
+FEATURES = [name for name in parity.FEATURES if not (IS_OLD and name in BROKEN_WHEN_OLD)]
+
+
+def avoids_open_bugs(features: set[str]) -> bool:
+    keeps_moving = features & {"unused", "unused_early"} and features & {"momentum", "adamw"}
+    return not keeps_moving and not {"reused", "recomputed"} <= features
 
 
 LOOPS = [
@@ -83,9 +84,9 @@ LOOPS = [
     if DEEP or loop == "engine"
 ]
 TRAININGS = {
-    "features": st.sets(st.sampled_from(parity.FEATURES)).filter(is_worth_drawing),
+    "features": st.sets(st.sampled_from(FEATURES)).filter(avoids_open_bugs),
     "tree": st.none() | module_trees(),
-    "config": zero_configs(),
+    "config": zero_configs().filter(lambda each: not (IS_OLD and "contiguous_gradients" in each)),
 }
 
 
