@@ -19,6 +19,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
+#: The entries of the sweeps that run here. The nightly workflow runs them all.
+SWEEP_SAMPLE = ("[qwen2_5_vl-zero3", "[pegasus-zero3", "[delora-zero3", "[ia3-zero3", "[orpo-zero3")
 INPUTS = ("requirements-dev.txt", "constraints.txt", "pyproject.toml")
 
 
@@ -70,7 +72,18 @@ def main(arguments: list[str]) -> None:
         lint(python)
         # Much of the time goes into one process's imports, so two workers suit even two cores.
         workers = "-n2", "--dist=loadfile"
-        run(python, "-m", "pytest", "tests", "pytest_zero3/suite", *workers, "--durations=15")
+        sample = " or ".join(["not sweeps", *SWEEP_SAMPLE])
+        sweeps = "--zero-sweep", "-k", sample
+        run(
+            python,
+            "-m",
+            "pytest",
+            "tests",
+            "pytest_zero3/suite",
+            *workers,
+            *sweeps,
+            "--durations=15",
+        )
 
 
 if __name__ == "__main__":

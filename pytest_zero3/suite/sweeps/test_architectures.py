@@ -134,7 +134,8 @@ def test_architecture_trains_and_saves(case: Case) -> None:
     trainable = [each for each in model.parameters() if each.requires_grad]
     engine, _ = accelerator.prepare(model, torch.optim.AdamW(trainable, 1e-3, weight_decay=0))
     (found,) = world.train(engine, 1, loss)
-    torch.testing.assert_close(torch.tensor(found), expected.detach().cpu())
+    said = f"the loss under ZeRO is {found}, and without it {expected.item()}"
+    torch.testing.assert_close(torch.tensor(found), expected.detach().cpu(), msg=said)
     # Without ZeRO, loading thaws the parameters that a model freezes.
     frozen = {name for name, each in model.named_parameters() if not each.requires_grad}
     assert_moved(with_gradients(plain) - frozen, before, snapshot(model))

@@ -26,6 +26,7 @@ _ARGUMENTS = {
     **{"bf16": False, "gradient_checkpointing": False, "save_strategy": "no", "max_steps": 2},
     **{"num_generations": 2, "max_completion_length": 3, "max_new_tokens": 3},
     **{"per_device_train_batch_size": 2, "learning_rate": 1e-2, "report_to": []},
+    **{"distillation_topk": 8, "use_uld_loss": False, "success_reward_threshold": 0.0},
     "disable_tqdm": True,
 }
 
