@@ -16,6 +16,7 @@ OPTIONAL = {"link", "stages", "devices", "min_world_size", "max_world_size", "la
 @pytest.fixture(scope="module")
 def names():
     command = [sys.executable, "-m", "pytest", "--pyargs", "pytest_zero3.suite", "--co", "-q"]
+    command.append("--hypothesis-profile=zero3-deep")  # which adds scenarios
     listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return re.findall(r"::(\S+)", listing)
 
