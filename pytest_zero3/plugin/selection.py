@@ -45,7 +45,9 @@ _ARGUMENTS: dict[str, Callable[[object], Any]] = {
 def _marked(node: pytest.Item) -> dict[str, Any]:
     """The ``zero`` markers' arguments. For each, the marker nearest to the test wins."""
     values: dict[str, Any] = {}
-    for mark in node.iter_markers("zero"):
+    # pytest lists a parameter's own markers after its function's.
+    own = node.callspec.marks if hasattr(node, "callspec") else []
+    for mark in [*(each for each in own if each.name == "zero"), *node.iter_markers("zero")]:
         if mark.args:
             raise ValueError(f"name the argument, as in zero(stage={mark.args[0]!r})")
         for name, value in mark.kwargs.items():

@@ -32,6 +32,19 @@ def test_the_options_choose_among_what_the_marker_allows(pytester, marker, argum
     assert found == expected.split()
 
 
+def test_a_marker_on_one_parameter_narrows_the_functions_own(pytester):
+    pytester.makepyfile(
+        """
+        import pytest
+        @pytest.mark.zero(stage=[2, 3])
+        @pytest.mark.parametrize("n", [pytest.param(1, marks=pytest.mark.zero(stage=3))])
+        def test_it(zero_world, n): pass
+        """
+    )
+    found = [line for line in pytester.runpytest("--collect-only", "-q").outlines if "::" in line]
+    assert [line.partition("[")[2] for line in found] == ["1-zero3-ws2]"]
+
+
 @pytest.mark.parametrize("value", ['"1, 3"', '["1", "3"]'])
 def test_pyproject_gives_stages_as_a_string_or_a_list(pytester, value):
     pytester.makepyprojecttoml(f"[tool.pytest.ini_options]\nzero_stage = {value}")
