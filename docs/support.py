@@ -34,12 +34,14 @@ def section(title, entries):
     steps = list(next(iter(entries.values())))
     outcomes = {name: {test["outcome"] for test in row.values()} for name, row in entries.items()}
     failing = [name for name in entries if outcomes[name] - {*PASSED, "skipped"}]
-    untested = [name for name in entries if outcomes[name] == {"skipped"}]
+    training = next(step for step in steps if "trains" in step)
+    untrained = [name for name, row in entries.items() if row[training]["outcome"] == "skipped"]
+    untested = [name for name in untrained if name not in failing]
     working = [name for name in entries if name not in failing + untested]
     parts = [
         f"## {title}",
         f"Of {len(entries)}, {len(working)} work, {len(failing)} fail at some step, and "
-        f"{len(untested)} could not be tested.",
+        f"{len(untested)} could not be trained even without ZeRO.",
     ]
     if failing:
         header = ["", *(step.replace("_", " ").capitalize() for step in steps)]
@@ -52,10 +54,10 @@ def section(title, entries):
                 names([f'Skipped at "{step.replace("_", " ")}": {skipped[0]}', *skipped[1:]])
             )
     if untested:
-        reasons = (next(iter(entries[name].values()))["reason"] for name in untested)
-        cut = (markdown_text(re.sub(r"^.*?\(|\)$", "", each)[:90]) for each in reasons)
+        reasons = (entries[name][training]["reason"] for name in untested)
+        cut = (markdown_text(textwrap.shorten(each.partition("(")[2][:-1], 90)) for each in reasons)
         rows = [[f"`{name}`", reason] for name, reason in zip(untested, cut, strict=True)]
-        parts.append(markdown_table(["Not tested", "Error without ZeRO"], rows))
+        parts.append(markdown_table(["Not trained", "Error without ZeRO"], rows))
     return parts
 
 

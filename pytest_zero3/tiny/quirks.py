@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_zero3.tiny.sizes import EVEN_WIDTH
+from pytest_zero3.tiny.sizes import EVEN_WIDTH, HEAD_COUNT
 
 Table = dict[str, dict[str, Any]]
 
@@ -63,6 +63,11 @@ QUIRKS: Table = {
     **_each("led", attention_window=4),
     **_each("dots3_note_text mistral4", head_dim=16),
     **_each("moshi moshi_depth", ffn_dim=48),
+    **_each(
+        "nemotron3_diarization_audio nemotron3_5_transcribe_asr_audio "
+        "nemotron3_5_transcribe_word_timestamp",
+        num_key_value_heads=HEAD_COUNT,
+    ),
     **_each("reformer", axial_pos_shape=[1, 7], axial_pos_embds_dim=[8, EVEN_WIDTH - 8]),
     **_each("xlstm", hidden_size=128, embedding_dim=128, num_heads=2),
     # Settings that the model reads and its defaults lack

@@ -36,13 +36,21 @@ class Architecture(Pretrained):
         return _from_pretrained(cls, folder)
 
 
-def _from_pretrained(cls: Any, folder: Any) -> Any:
+def _from_pretrained(cls: Any, folder: Any, **options: Any) -> Any:
     """As an auto class loads it. Some types share a model class, and differ in their configs."""
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(folder)
     is_alias = type(config).__module__.split(".")[2] != cls.__module__.split(".")[2]
-    return cls.from_pretrained(folder, **{"config": config} if is_alias else {})
+    return cls.from_pretrained(folder, **options | ({"config": config} if is_alias else {}))
+
+
+def _plain(case: Case) -> Any:
+    """The model as it loads without ZeRO. A few do not load all that they save."""
+    assert isinstance(case.recipe, Pretrained)
+    model, report = _from_pretrained(*case.recipe.publish(case), output_loading_info=True)
+    assert not report["missing_keys"], "it does not load its own save"
+    return model
 
 
 def load(case: Case) -> Any:
@@ -66,7 +74,7 @@ def _assert_partitioned(case: Case, model: Any) -> None:
 @ALL
 def test_architecture_loads(case: Case) -> None:
     with plainly(case):
-        plain = case.model()
+        plain = _plain(case)
     model = case.run()
     _assert_partitioned(case, model)
     assert_same_weights(snapshot(model), snapshot(plain))
@@ -99,8 +107,8 @@ def test_architecture_resizes(case: Case) -> None:
         return model
 
     with plainly(case):
-        before = snapshot(case.model())
-        expected = snapshot(resized(case.model()))
+        before = snapshot(plain := _plain(case))
+        expected = snapshot(resized(plain))
     found = snapshot(resized(case.run()))
     assert_full_shapes(found, expected)
 
@@ -123,7 +131,7 @@ def test_architecture_trains_and_saves(case: Case) -> None:
         return world.loss(model)
 
     with plainly(case):
-        plain = case.model().to(world.device).train()
+        plain = _plain(case).to(world.device).train()
         (expected := loss(plain)).backward()
         assert expected.isfinite(), "the loss is not finite"
         _save_and_reload(case, plain, plain.state_dict())
