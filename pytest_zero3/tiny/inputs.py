@@ -12,7 +12,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
@@ -42,20 +41,30 @@ _BESIDE_TEXT: dict[str, Callable[[Any], Any]] = {
     "bbox": lambda ids: torch.rand(*ids.shape, 4),
 }
 _MOST_PARAMETERS = 50_000_000
-_makers: WeakKeyDictionary[Any, Maker] = WeakKeyDictionary()
+_makers: dict[tuple[type, str], Maker] = {}
 
 
 def batch_for(model: Any, rows: int) -> Batch:
     """The model's keyword arguments on the CPU, with labels if it has a head that takes them."""
     __tracebackhide__ = True
-    if model not in _makers:
+    if _takes(model).isdisjoint(_IMAGES + _SOUNDS):
+        return _text(model, rows)
+    if (kind := (type(model), repr(model.config))) not in _makers:
         with torch.random.fork_rng([]):
-            _makers[model] = _find_maker(model)
-    return _makers[model](model, rows)
+            _makers[kind] = _find_maker(model)
+    return _makers[kind](model, rows)
 
 
 def _takes(model: Any) -> set[str]:
-    return set(inspect.signature(type(model).forward).parameters)
+    """The names of the model's inputs. A subclass may pass ``**kwargs`` on to its parent."""
+    names: set[str] = set()
+    for cls in type(model).__mro__:
+        if "forward" in vars(cls):
+            parameters = inspect.signature(cls.forward).parameters
+            names.update(parameters)
+            if all(each.kind != each.VAR_KEYWORD for each in parameters.values()):
+                break
+    return names if names & {"input_ids", *_IMAGES, *_SOUNDS} else names | {"input_ids", "labels"}
 
 
 def _setting(config: Any, *names: str, default: Any = None) -> Any:
@@ -176,8 +185,6 @@ def _with_media(media: Media, marker: int | None, count: int, model: Any, rows: 
 def _find_maker(model: Any) -> Maker:
     __tracebackhide__ = True
     takes = _takes(model)
-    if takes.isdisjoint(_IMAGES + _SOUNDS):
-        return _text
     with unsharded():
         with torch.device("meta"):
             size = type(model)(model.config).num_parameters()

@@ -131,15 +131,19 @@ class _Repository:
 
     def _header(self, file: PurePosixPath, size: int) -> bytes:
         parse = self._api.parse_safetensors_file_metadata
-        tensors = parse(self._repo, str(file), revision=self._revision).tensors
-        listed = {
+        parsed = parse(self._repo, str(file), revision=self._revision)
+        tensors = parsed.tensors
+        listed = {"__metadata__": parsed.metadata} if parsed.metadata else {}
+        listed |= {
             key: {"dtype": each.dtype, "shape": each.shape, "data_offsets": each.data_offsets}
             for key, each in tensors.items()
         }
         text = json.dumps(listed, separators=(",", ":"), ensure_ascii=False).encode()
-        # The client does not tell the header's length. In a whole file it is what the data leave.
+        # The client does not tell the header's length. In a whole file it is what the data leave,
+        # give or take padding and spaces.
         data = max((each.data_offsets[1] for each in tensors.values()), default=0)
-        text = text.ljust(size - 8 - data)
+        if size - 8 - data <= 2 * len(text) + 8:
+            text = text.ljust(size - 8 - data)
         return len(text).to_bytes(8, "little") + text
 
     def _fetch_base_config(self, adapter_config: Path) -> None:

@@ -61,7 +61,8 @@ def _behind_latest(folder: Path, found: list[Checkpoint]) -> Iterator[Checkpoint
 
 def _empty_last_step(folder: Path, found: list[Checkpoint]) -> Iterator[Checkpoint]:
     """The newest folder of a series, where the save ended before any weights were written."""
-    steps = [name for name in os.listdir(folder) if _STEP.fullmatch(name)]
+    # A link's target may have been met under its own name.
+    steps = [n for n in os.listdir(folder) if _STEP.fullmatch(n) and not (folder / n).is_symlink()]
     held = {each.path.relative_to(folder).parts[:1] for each in found}
     last = max(steps, key=lambda name: int(re.sub(r"\D", "", name)), default="")
     is_series = any((name,) in held for name in steps)

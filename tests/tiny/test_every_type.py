@@ -59,6 +59,18 @@ def test_the_users_own_layers_win():
     assert sliding.config.layer_types == ["full_attention", "sliding_attention"]
 
 
+def test_a_subclass_that_passes_its_arguments_on_is_fed_like_its_parent():
+    model, seen = build_model("llama"), []
+
+    class Mine(type(model)):
+        def forward(self, **batch):
+            seen.extend(batch)
+            return super().forward(**batch)
+
+    assert reached(Mine(model.config))
+    assert seen == ["input_ids", "labels"]
+
+
 def test_a_model_that_takes_no_usual_image_says_so():
     def refuse(*_):
         raise ValueError("not this one")

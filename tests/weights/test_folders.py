@@ -102,6 +102,12 @@ def test_a_newest_checkpoint_without_weights_is_broken(folder, tmp_path, left):
     assert (finding.code, finding.path) == ("missing-file", str(last / "model.safetensors"))
 
 
+def test_a_newest_checkpoint_that_is_a_link_to_the_final_model_is_sound(folder, tmp_path):
+    shutil.copytree(folder, tmp_path / "checkpoint-9")
+    (tmp_path / "checkpoint-10").symlink_to(folder)
+    assert codes(tmp_path) == []
+
+
 def test_none_in_place_of_the_state_dict(tmp_path):
     torch.save({"model": None, "rng": torch.get_rng_state()}, tmp_path / "last.pt")
     assert codes(tmp_path) == ["no-tensors"]
