@@ -60,7 +60,7 @@ def _takes(model: Any) -> set[str]:
     names: set[str] = set()
     for cls in type(model).__mro__:
         if "forward" in vars(cls):
-            parameters = inspect.signature(cls.forward).parameters
+            parameters = inspect.signature(vars(cls)["forward"]).parameters
             names.update(parameters)
             if all(each.kind != each.VAR_KEYWORD for each in parameters.values()):
                 break

@@ -9,8 +9,8 @@ from pathlib import Path
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.weights.base import Damaged, Weights
 from pytest_zero3.weights.checkpoint import Checkpoint, NothingSaved
+from pytest_zero3.weights.checks.config_result import ConfigResult, Coverage
 from pytest_zero3.weights.checks.configs import ConfigCheck
-from pytest_zero3.weights.checks.outcome import Coverage, Outcome
 from pytest_zero3.weights.checks.scan import Progress, check_values
 from pytest_zero3.weights.checks.structure import check_names, check_shapes
 from pytest_zero3.weights.checks.values import Tolerance
@@ -130,30 +130,30 @@ class Checker:
         """
         truth = self.reference.whole.specs if self.reference and not self._is_void() else {}
         vouched = {k for k, s in weights.specs.items() if k in truth and truth[k].shape == s.shape}
-        outcome = self._against_config(weights, known, is_compared=paired is not None)
-        vouched = vouched.union(paired or (), outcome.vouched, weights.vouched)
+        held = self._against_config(weights, known, is_compared=paired is not None)
+        vouched = vouched.union(paired or (), held.vouched, weights.vouched)
         findings = list(known)
         told = {key for each in known if each.code not in _MISNAMED for key in each.keys}
-        for each in outcome.findings + check_shapes(weights, vouched):
+        for each in held.findings + check_shapes(weights, vouched):
             keys = tuple(key for key in each.keys if key not in told)
             if each.code == "missing-keys" and any(old.code == each.code for old in known):
                 continue
             # The reference knows better what a class of the user's own does without.
-            if each.code == "missing-keys" and paired is not None and all(outcome.coverage):
+            if each.code == "missing-keys" and paired is not None and all(held.coverage):
                 continue
             if keys or not each.keys:
                 same = keys[:1] == each.keys[:1]
                 trimmed = each if same else replace(each, expected=None, found=None)
                 findings = _merged(findings, replace(trimmed, keys=keys))
                 told.update(keys if each.code not in _MISNAMED else ())
-        return findings, outcome.coverage
+        return findings, held.coverage
 
     def _against_config(
         self, weights: Weights, known: list[Finding], *, is_compared: bool
-    ) -> Outcome:
+    ) -> ConfigResult:
         # Under the wrong names, everything that a config needs would seem to be missing.
         if any(each.code in _MISNAMED for each in known):
-            return Outcome(Coverage(unchecked="they are misnamed"))
+            return ConfigResult(Coverage(unchecked="they are misnamed"))
         return self.against_config(weights, is_compared=is_compared)
 
     def _is_void(self) -> bool:

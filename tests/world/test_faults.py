@@ -16,6 +16,10 @@ import psutil, pytest
 def leave_a_process():
     subprocess.Popen(["sleep", "1000"])
 
+def kill(process):
+    process.kill()
+    time.sleep(1000)  # or the test could be over before the signal is delivered
+
 def flood():
     while True:
         print("x" * 10_000)
@@ -30,8 +34,8 @@ FAULTS = {
     "stops": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "exits_0": lambda: os._exit(0),
     "calls_sys_exit": lambda: sys.exit(0),
-    "host_is_killed": lambda: (leave_a_process(), psutil.Process().parent().kill()),
-    "torchrun_is_killed": lambda: psutil.Process().parent().parent().kill(),
+    "host_is_killed": lambda: (leave_a_process(), kill(psutil.Process().parent())),
+    "torchrun_is_killed": lambda: kill(psutil.Process().parent().parent()),
 }
 SLOW = {
     "sleeps": lambda: time.sleep(1000),

@@ -19,7 +19,7 @@ _MOST_PARAMETERS = 10_000_000
 _SAMPLE = 32
 
 
-class Architecture(Pretrained):
+class Perturbed(Pretrained):
     """One layer of each kind, with every weight off its initial value."""
 
     def __init__(self, model_type: str, head: str) -> None:
@@ -59,7 +59,7 @@ def load(case: Case) -> Any:
 
 
 ALL = scenarios(
-    *(Scenario(kind, Architecture(kind, head), load) for kind, head in architectures().items())
+    *(Scenario(kind, Perturbed(kind, head), load) for kind, head in architectures().items())
 )
 
 

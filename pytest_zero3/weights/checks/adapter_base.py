@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pytest_zero3.weights.base import Spec, Weights
-from pytest_zero3.weights.checks.outcome import Coverage, Outcome
+from pytest_zero3.weights.checks.config_result import ConfigResult, Coverage
 from pytest_zero3.weights.checks.shapes import mismatch
 from pytest_zero3.weights.findings import Tally
 from pytest_zero3.weights.loading.adapters import (
@@ -21,7 +21,7 @@ from pytest_zero3.weights.peft_names import PROMPT, rank_axis
 _NEEDED = "keys that adapter_config.json needs are missing"
 
 
-def check_on_base(weights: Weights, base: Mapping[str, Any]) -> Outcome:
+def check_on_base(weights: Weights, base: Mapping[str, Any]) -> ConfigResult:
     """Raises `Unchecked` where the libraries cannot say which keys are due."""
     config = weights.adapter_config
     assert config is not None
@@ -50,7 +50,7 @@ def check_on_base(weights: Weights, base: Mapping[str, Any]) -> Outcome:
                 tally.add(code, key, expected=said, found=found.dims)
         exact = (k for k, built in names.items() if weights.specs[k].shape == due.shapes.get(built))
         coverage = Coverage(f"{config['peft_type']} on {name}")
-        return Outcome(coverage, tally.findings(), frozenset(exact))
+        return ConfigResult(coverage, tally.findings(), frozenset(exact))
     raise Unchecked(reasons[0])
 
 

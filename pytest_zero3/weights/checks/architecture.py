@@ -14,7 +14,7 @@ from packaging.version import InvalidVersion, Version
 
 from pytest_zero3 import libraries
 from pytest_zero3.weights.base import Spec, Weights
-from pytest_zero3.weights.checks.outcome import Coverage, Outcome
+from pytest_zero3.weights.checks.config_result import ConfigResult, Coverage
 from pytest_zero3.weights.checks.packed import Unpacked, unpack
 from pytest_zero3.weights.checks.shapes import mismatch
 from pytest_zero3.weights.findings import Finding, Tally, finding
@@ -52,7 +52,7 @@ class _Trial:
         return bool(self.fit.missing and self.fit.unexpected)
 
 
-def check_architecture(weights: Weights) -> Outcome:
+def check_architecture(weights: Weights) -> ConfigResult:
     """Raises `Unchecked` where transformers cannot say which keys are due."""
     return _judged(weights)[1]
 
@@ -61,19 +61,19 @@ def architecture_of(weights: Weights) -> Architecture:
     return _judged(weights)[0]
 
 
-def _judged(weights: Weights) -> tuple[Architecture, Outcome]:
+def _judged(weights: Weights) -> tuple[Architecture, ConfigResult]:
     assert weights.config is not None
     return _judge(json.dumps(weights.config), tuple(weights.specs.items()))
 
 
 @lru_cache(maxsize=8)  # The checkpoints of one run are all alike.
-def _judge(text: str, items: tuple[tuple[str, Spec], ...]) -> tuple[Architecture, Outcome]:
+def _judge(text: str, items: tuple[tuple[str, Spec], ...]) -> tuple[Architecture, ConfigResult]:
     config, specs = json.loads(text), dict(items)
     trial = _best_trial(config, specs)
     architecture, fit = trial.architecture, trial.fit
     if not fit.loaded and (prefix := common_prefix(specs, architecture.on_disk)):
         wrong = finding("key-prefix", f"every key starts with {prefix!r}", keys=specs)
-        return architecture, Outcome(Coverage(architecture.name), [wrong])
+        return architecture, ConfigResult(Coverage(architecture.name), [wrong])
     doubt = _doubt(config, architecture)
     if reason := (trial.has_other_layout and doubt) or _other_release(config, trial):
         raise Unchecked(f"its keys are not those of transformers' {architecture.name}: {reason}")
@@ -93,7 +93,7 @@ def _judge(text: str, items: tuple[tuple[str, Spec], ...]) -> tuple[Architecture
     if doubt and named_class(config) != architecture.name:
         unchecked = f"{doubt}, so only the keys that it shares with {against} were checked"
     vouched = fit.loaded.intersection(specs).difference(trial.unpacked.packed)
-    return architecture, Outcome(Coverage(against, unchecked), findings, frozenset(vouched))
+    return architecture, ConfigResult(Coverage(against, unchecked), findings, frozenset(vouched))
 
 
 def _best_trial(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> _Trial:

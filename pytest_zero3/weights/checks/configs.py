@@ -13,8 +13,8 @@ from pytest_zero3.weights.base import Weights
 from pytest_zero3.weights.base_config import config_of
 from pytest_zero3.weights.checks.adapter_config import check_adapter_config, is_prompt
 from pytest_zero3.weights.checks.adapter_gaps import check_gaps
+from pytest_zero3.weights.checks.config_result import ConfigResult, Coverage
 from pytest_zero3.weights.checks.model_config import check_model_config
-from pytest_zero3.weights.checks.outcome import Coverage, Outcome
 from pytest_zero3.weights.loading.isolation import Unchecked
 
 _QUICK = "--quick reads headers alone"
@@ -27,17 +27,17 @@ class ConfigCheck:
     #: The config of every adapter's base model, in place of the one that the adapter names.
     base: Mapping[str, Any] | None = None
 
-    def __call__(self, weights: Weights, *, is_compared: bool) -> Outcome:
+    def __call__(self, weights: Weights, *, is_compared: bool) -> ConfigResult:
         if weights.adapter_config is not None:
             return self._adapter(weights, weights.adapter_config, is_compared)
         if weights.config is not None:
             return self._model(weights)
         if weights.is_raw:
-            return Outcome(Coverage("the checkpoint's own list of parameters"))
+            return ConfigResult(Coverage("the checkpoint's own list of parameters"))
         name = "adapter_config.json" if weights.is_adapter else "config.json"
-        return Outcome(Coverage(unchecked=f"no {name} describes it; give --reference"))
+        return ConfigResult(Coverage(unchecked=f"no {name} describes it; give --reference"))
 
-    def _model(self, weights: Weights) -> Outcome:
+    def _model(self, weights: Weights) -> ConfigResult:
         try:
             if self.quick:
                 raise Unchecked(_QUICK)
@@ -45,24 +45,26 @@ class ConfigCheck:
 
             return check_architecture(weights)
         except Unchecked as reason:
-            return Outcome(Coverage(unchecked=str(reason)), check_model_config(weights))
+            return ConfigResult(Coverage(unchecked=str(reason)), check_model_config(weights))
 
-    def _adapter(self, weights: Weights, config: Mapping[str, Any], is_compared: bool) -> Outcome:
+    def _adapter(
+        self, weights: Weights, config: Mapping[str, Any], is_compared: bool
+    ) -> ConfigResult:
         findings = check_adapter_config(weights)
         if any(each.code == "damaged-file" for each in findings):
-            return Outcome(Coverage(unchecked="adapter_config.json is damaged"), findings)
+            return ConfigResult(Coverage(unchecked="adapter_config.json is damaged"), findings)
         if is_compared:  # The reference knows the base better than its name does.
-            return Outcome(Coverage(), findings)
+            return ConfigResult(Coverage(), findings)
         if is_prompt(config) and not config.get("modules_to_save"):
-            return Outcome(Coverage("adapter_config.json"), findings)
+            return ConfigResult(Coverage("adapter_config.json"), findings)
         try:
             base = self._base_of(config)
             from pytest_zero3.weights.checks.adapter_base import check_on_base
 
-            outcome = check_on_base(weights, base)
+            held = check_on_base(weights, base)
         except Unchecked as reason:
-            return Outcome(Coverage(unchecked=str(reason)), findings + check_gaps(weights))
-        return Outcome(outcome.coverage, findings + outcome.findings, outcome.vouched)
+            return ConfigResult(Coverage(unchecked=str(reason)), findings + check_gaps(weights))
+        return ConfigResult(held.coverage, findings + held.findings, held.vouched)
 
     def _base_of(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
         if self.quick:

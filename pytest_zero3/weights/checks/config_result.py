@@ -16,7 +16,7 @@ class Coverage(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class ConfigResult:
     coverage: Coverage
     findings: list[Finding] = field(default_factory=list)
     #: The saved keys whose shapes are known to be right, however odd they look.
