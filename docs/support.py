@@ -75,7 +75,7 @@ def page(report):
     versions = ", ".join(f"{name} {version}" for name, version in report["installed"].items())
     devices = " and ".join(report["devices"]).upper()
     summary = (
-        f"From one run of [the sweeps](scenarios.md#sweeps) on {devices} with tiny models, under "
+        f"From [the sweeps](scenarios.md#sweeps) on {devices} with tiny models, under "
         f"{versions}. Of {len(tests):,} tests, {counts['passed']:,} passed, "
         f"{counts['known-bug']} met a known bug, {counts['failed'] + counts['error']} failed "
         f"otherwise, and {counts['skipped']} were skipped because the step fails without ZeRO too."
