@@ -9,6 +9,9 @@ from typing import Literal, NamedTuple
 Severity = Literal["error", "warning"]
 
 GATHER_FLAG = "stage3_gather_16bit_weights_on_model_save"
+#: Several checks give these messages, and findings are merged where their messages are equal.
+CONFIG_NEEDS = "keys that config.json needs are missing"
+ADAPTER_NEEDS = "keys that adapter_config.json needs are missing"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 from pytest_zero3.weights.base import Spec, Weights
 from pytest_zero3.weights.checks.config_result import ConfigResult, Coverage
 from pytest_zero3.weights.checks.shapes import mismatch
-from pytest_zero3.weights.findings import Tally
+from pytest_zero3.weights.findings import ADAPTER_NEEDS, Tally
 from pytest_zero3.weights.loading.adapters import (
     PREFIX,
     AdapterShapes,
@@ -17,8 +17,6 @@ from pytest_zero3.weights.loading.adapters import (
 )
 from pytest_zero3.weights.loading.isolation import Unchecked
 from pytest_zero3.weights.peft_names import PROMPT, rank_axis
-
-_NEEDED = "keys that adapter_config.json needs are missing"
 
 
 def check_on_base(weights: Weights, base: Mapping[str, Any]) -> ConfigResult:
@@ -41,7 +39,7 @@ def check_on_base(weights: Weights, base: Mapping[str, Any]) -> ConfigResult:
         tally = Tally()
         for key in due.shapes:
             if key in missing:
-                tally.add("missing-keys", key, _NEEDED)
+                tally.add("missing-keys", key, ADAPTER_NEEDS)
         for key, built in names.items():
             if built in due.shapes and not _fits(weights.specs[key], built, due, config):
                 found, shape = weights.specs[key], due.shapes[built]

@@ -10,10 +10,9 @@ from typing import Any
 from pytest_zero3.weights.base import Weights
 from pytest_zero3.weights.checks.model_config import number
 from pytest_zero3.weights.checks.shapes import mismatch
-from pytest_zero3.weights.findings import Finding, Tally, finding
+from pytest_zero3.weights.findings import ADAPTER_NEEDS, Finding, Tally, finding
 from pytest_zero3.weights.peft_names import DORA_VECTOR, KEY_MARKERS, LORA_HALF, PROMPT, other_half
 
-_NEEDED = "keys that adapter_config.json needs are missing"
 _MULTITASK = "MULTITASK_PROMPT_TUNING"
 _PROMPTS = ("PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "CPT", "CARTRIDGE", _MULTITASK)
 
@@ -60,11 +59,11 @@ def _lora(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
         if not match:
             continue
         if other_half(match) not in weights:
-            tally.add("missing-keys", other_half(match), _NEEDED)
+            tally.add("missing-keys", other_half(match), ADAPTER_NEEDS)
         magnitude = f"{match['layer']}.{DORA_VECTOR}"
         has_magnitude = magnitude in weights or f"{magnitude}.weight" in weights
         if config.get("use_dora") and match["half"] == "A" and not has_magnitude:
-            tally.add("missing-keys", magnitude, _NEEDED)
+            tally.add("missing-keys", magnitude, ADAPTER_NEEDS)
         ranks = ranks_of(match["layer"])
         # Block-diagonal LoRA stores one half packed.
         if len(spec.shape) < 2 or not all(ranks) or config.get("use_bdlora"):
@@ -113,10 +112,10 @@ def _prompt(weights: Weights, config: dict[str, Any], tally: Tally) -> None:
         ("prefix_task_cols", "prefix_task_rows") if config["peft_type"] == _MULTITASK else ()
     ):
         if key not in weights:
-            tally.add("missing-keys", key, _NEEDED)
+            tally.add("missing-keys", key, ADAPTER_NEEDS)
     spec = weights.specs.get(PROMPT)
     if spec is None:
-        tally.add("missing-keys", PROMPT, _NEEDED)
+        tally.add("missing-keys", PROMPT, ADAPTER_NEEDS)
         return
     tokens, width = number(config, "num_virtual_tokens"), number(config, "token_dim")
     if config["peft_type"] in ("PREFIX_TUNING", "CARTRIDGE"):
@@ -140,4 +139,4 @@ def _modules_to_save(weights: Weights, config: dict[str, Any], tally: Tally) -> 
         sure.append("lm_head")
     for name in sure:
         if name in names and not any(f".{name}." in key for key in weights):
-            tally.add("missing-keys", f"{name}.weight", _NEEDED)
+            tally.add("missing-keys", f"{name}.weight", ADAPTER_NEEDS)

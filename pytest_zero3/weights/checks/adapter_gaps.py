@@ -11,9 +11,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from pytest_zero3.weights.base import Weights
-from pytest_zero3.weights.findings import Finding, Tally
+from pytest_zero3.weights.findings import ADAPTER_NEEDS, Finding, Tally
 
-_NEEDED = "keys that adapter_config.json needs are missing"
 _FIX = "save the adapter again; if its base really lacks these layers, give that with --base"
 _IN_LAYER = re.compile(r"(?P<head>.*?\.)(?P<number>\d{1,4})(?P<tail>\..+)")
 #: A module that has one of the first names has the others beside it.
@@ -37,7 +36,7 @@ def check_gaps(weights: Weights) -> list[Finding]:
         return []
     tally = Tally()
     for key in dict.fromkeys([*_lost_layers(weights, config), *_lost_targets(weights, config)]):
-        tally.add("missing-keys", key, _NEEDED, fix=_FIX)
+        tally.add("missing-keys", key, ADAPTER_NEEDS, fix=_FIX)
     return tally.findings()
 
 

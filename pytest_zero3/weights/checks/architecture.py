@@ -17,14 +17,13 @@ from pytest_zero3.weights.base import Spec, Weights
 from pytest_zero3.weights.checks.config_result import ConfigResult, Coverage
 from pytest_zero3.weights.checks.packed import Unpacked, unpack
 from pytest_zero3.weights.checks.shapes import mismatch
-from pytest_zero3.weights.findings import Finding, Tally, finding
+from pytest_zero3.weights.findings import CONFIG_NEEDS, Finding, Tally, finding
 from pytest_zero3.weights.loading.architecture import Architecture, Fit
 from pytest_zero3.weights.loading.isolation import Unchecked
 from pytest_zero3.weights.loading.models import has_remote_code, model_classes, named_class
 from pytest_zero3.weights.loading.renaming import Route
 from pytest_zero3.weights.names import OUTPUT_EMBEDDING, common_prefix
 
-_NEEDED = "keys that config.json needs are missing"
 #: SpecAugment's mask is used in training alone, and published speech models leave it out.
 _TRAINING_ONLY = "masked_spec_embed"
 
@@ -183,7 +182,7 @@ def _is_headless(trial: _Trial) -> bool:
 def _add_missing(tally: Tally, architecture: Architecture, keys: list[str]) -> None:
     shapes = {key: architecture.shapes[key] for key in keys}
     for key, shape in (architecture.renaming.on_disk(shapes) if shapes else {}).items():
-        tally.add("missing-keys", key, _NEEDED, expected=str(list(shape)))
+        tally.add("missing-keys", key, CONFIG_NEEDS, expected=str(list(shape)))
 
 
 def _add_misfit(tally: Tally, trial: _Trial, route: Route, targets: list[str]) -> None:
@@ -205,7 +204,7 @@ def _add_misfit(tally: Tally, trial: _Trial, route: Route, targets: list[str]) -
             code = mismatch(saved[key], due[key]) or "config-mismatch"
             tally.add(code, key, expected=f"{list(due[key])} by config.json", found=saved[key].dims)
         else:
-            tally.add("missing-keys", key, _NEEDED, expected=str(list(due[key])))
+            tally.add("missing-keys", key, CONFIG_NEEDS, expected=str(list(due[key])))
 
 
 def _beyond_config(trial: _Trial) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 from pytest_zero3.weights.base import Weights
 from pytest_zero3.weights.checks.shapes import mismatch
 from pytest_zero3.weights.checks.structure import quantized_keys
-from pytest_zero3.weights.findings import Finding, Tally, finding
+from pytest_zero3.weights.findings import CONFIG_NEEDS, Finding, Tally, finding
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -92,9 +92,7 @@ def check_model_config(weights: Weights) -> list[Finding]:
     elif "lm_head.weight" in weights:  # Either name of a tied pair may be the one kept.
         absent = [key for key in absent if not _VOCABULARY.fullmatch(key)]
     if absent:
-        findings.append(
-            finding("missing-keys", "keys that config.json needs are missing", keys=absent)
-        )
+        findings.append(finding("missing-keys", CONFIG_NEEDS, keys=absent))
     elif gaps := sorted(set(range(layers)) - present):
         found = f"{len(present)}, without layer {gaps[0]}"
         message = "layers that config.json needs are missing"

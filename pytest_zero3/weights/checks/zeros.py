@@ -10,6 +10,7 @@ and a padded vocabulary has rows of them. A lost partition or a hole in a file l
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -54,7 +55,7 @@ class _Matrix:
             for stretch in self.stretches
             if any(margin < edge % self.row < self.row - margin for edge in stretch)
         ]
-        return 0 < len(inside) <= max(1, self.size // self.row // 4) and self.size > self.row
+        return 0 < len(inside) <= max(1, self.size // self.row // 4)
 
     @property
     def shares(self) -> set[tuple[float, float]]:
@@ -74,9 +75,7 @@ class ZeroStretches:
     def add(self, key: str, shape: tuple[int, ...], chunks: Iterable[Tensor]) -> None:
         if len(shape) < 2 or re.search(r"bias$|mask", key):
             return
-        size = 1
-        for length in shape:
-            size *= length
+        size = math.prod(shape)
         # A convolution is pruned by kernels, and anything else by its last axis.
         row = shape[-1] if shape[-1] >= 8 else size // shape[0]
         if size >= 64 and size > row:
