@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pytest_zero3.patching.registry import PATCHES, Scope
-from pytest_zero3.suite.bugs import records
+from pytest_zero3.known_bugs import records
 
 DOCS = Path(__file__).parent
 NOTICE = "<!-- Written by docs/generate.py from {}; edit that instead. -->\n"

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from packaging.version import Version
 
@@ -64,3 +67,21 @@ class KnownBug:
             (found := libraries.version(name)) and Version(Version(found).public) > Version(seen)
             for name, seen in self.last_seen.items()
         )
+
+
+@cache
+def records() -> dict[str, dict[str, Any]]:
+    """The records of ``suite/known_bugs.toml``, by id."""
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    file = Path(__file__).with_name("suite") / "known_bugs.toml"
+    return dict(tomllib.loads(file.read_text(encoding="utf-8"))["bugs"])
+
+
+def recorded(key: str) -> KnownBug:
+    record = records()[key]
+    known = {each.name for each in fields(KnownBug)} & record.keys()
+    return KnownBug(id=key, **{name: record[name] for name in known})

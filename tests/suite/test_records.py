@@ -7,7 +7,8 @@ import sys
 import pytest
 from packaging.requirements import Requirement
 
-from pytest_zero3.suite.bugs import matches, of_test, records
+from pytest_zero3.known_bugs import records
+from pytest_zero3.suite.bugs import matches, of_test
 
 REQUIRED = {"title", "advice", "affected", "failure", "scenarios", "bad"}
 OPTIONAL = {"link", "stages", "devices", "min_world_size", "max_world_size", "last_seen", "good"}
