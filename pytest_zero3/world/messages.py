@@ -257,6 +257,8 @@ class Raised(TypedDict):
     classes: list[str]
     #: Whether it came from pytest-zero3's own code.
     ours: bool
+    #: Its traceback, in the form of `Beat`'s stack.
+    stack: list[list[Any]]
 
 
 class Leaving(TypedDict):
@@ -279,6 +281,20 @@ class Shimmed(TypedDict):
     name: str
 
 
+class Milestone(TypedDict):
+    """``zero.Init`` or an engine has begun its work, or an engine has taken a step."""
+
+    kind: Literal["started", "stepped"]
+
+
+class Excused(TypedDict):
+    """The exception that is on its way says nothing about ZeRO, for this reason."""
+
+    kind: Literal["excused"]
+    error: str
+    reason: str
+
+
 class EngineBuilt(TypedDict):
     kind: Literal["engine"]
     stage: int
@@ -286,42 +302,38 @@ class EngineBuilt(TypedDict):
     #: Whether some parameter is a placeholder between steps.
     partitioned: bool
     config: dict[str, Any]
+    #: The packages whose code built it, such as ``transformers`` and ``accelerate``.
+    builders: list[str]
 
 
-class Models(TypedDict):
-    """The models in training, as of the writes that follow."""
+class Traits(TypedDict):
+    """Words that describe a model, such as its classes, by which a known bug is told."""
 
-    kind: Literal["models"]
-    #: Each from `Manifest.to_json`.
-    manifests: list[dict[str, Any]]
+    kind: Literal["traits"]
+    words: list[str]
 
 
-class Wrote(TypedDict):
-    kind: Literal["wrote"]
-    path: str
+class Checked(TypedDict):
+    """A rank has checked its own part of a model that was just loaded or merged."""
+
+    kind: Literal["checked"]
+    action: Literal["loaded", "merged"]
+    name: str
+    line: tuple[str, int] | None
+    tensors: int
+    #: Each has the fields of a `Finding`.
+    findings: list[dict[str, Any]]
+
+
+class Looked(TypedDict):
+    """The script has taken placeholders out of a model, or has counted their elements."""
+
+    kind: Literal["looked"]
+    counted: bool
     line: tuple[str, int] | None
 
 
-class Made(TypedDict):
-    kind: Literal["made"]
-    folder: str
-
-
-class Moved(TypedDict):
-    kind: Literal["moved"]
-    source: str
-    target: str
-
-
-class Ran(TypedDict):
-    """Another program was given these paths, which did not exist."""
-
-    kind: Literal["ran"]
-    paths: list[str]
-    line: tuple[str, int] | None
-
-
-Event = Adaptation | Shimmed | EngineBuilt | Models | Wrote | Made | Moved | Ran
+Event = Adaptation | Shimmed | Milestone | Excused | EngineBuilt | Traits | Checked | Looked
 
 
 class Happened(TypedDict):

@@ -23,6 +23,8 @@ _COMMUNICATING = ("/torch/distributed/", "/torch/futures/", "/deepspeed/")
 _PARKED = re.compile(r"^waiter\.acquire\(\)$|work_queue\.get\(block=True\)")
 #: The thread of fsspec's event loop, whose stack shows nothing but asyncio.
 _FSSPEC = "fsspecIO"
+#: The thread that hands a script's partitions to a rank that saves. It uses files alone.
+LENDER = "pytest-zero3 partitions"
 _CLOSE_ON_EXEC = 1
 
 
@@ -89,7 +91,8 @@ def may_communicate(stack: Frames, thread: threading.Thread | None) -> bool:
     Two kinds cannot: one that only another thread can wake, such as a pool's idle worker, and the
     housekeeping of a library that does not communicate, such as tqdm's monitor.
     """
-    if not stack or _PARKED.search(stack[-1].line or "") or getattr(thread, "name", "") == _FSSPEC:
+    is_harmless = getattr(thread, "name", "") in (_FSSPEC, LENDER)
+    if not stack or _PARKED.search(stack[-1].line or "") or is_harmless:
         return False
     files = [frame.filename for frame in stack]
     # A timer's stack does not show yet what it is going to call.
