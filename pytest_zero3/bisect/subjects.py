@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from pytest_zero3 import __version__
-from pytest_zero3.bisect.verdict import NOTHING_SAVED, Observation, Outcome
+from pytest_zero3.bisect.verdict import NOTHING_SAVED, ONLY_LOADED, Observation, Outcome
+from pytest_zero3.errors import Zero3Error
 from pytest_zero3.output.console import Console
 from pytest_zero3.output.status import Status
 from pytest_zero3.output.text import first_line, plain
+from pytest_zero3.script.command import Command
+from pytest_zero3.script.ending import BEFORE_ZERO
+from pytest_zero3.script.launch import Launch, resolve
+from pytest_zero3.script.options import Options
 from pytest_zero3.script.run import Script, ScriptRun, own_launcher, run_script
 from pytest_zero3.settings import Settings
 from pytest_zero3.stacks import arguments, layout
@@ -20,6 +25,7 @@ from pytest_zero3.stacks.cache import digest
 from pytest_zero3.stacks.environment import Environment
 from pytest_zero3.stacks.imports import ImportLog
 from pytest_zero3.stacks.runner import run_pytest
+from pytest_zero3.weights.findings import has_error
 from pytest_zero3.world.rank_output import RankOutput
 from pytest_zero3.world_ids import world_id
 
@@ -73,29 +79,46 @@ def _failed(phase: str, kind: str, message: str) -> Outcome:
 class ScriptInWorlds:
     """A script, once for each stage and size of the settings. Each run counts as one test."""
 
-    script: Script
+    posted: Command
+    options: Options
     settings: Settings
+    #: The plugin's options that were given or follow from ``--config``, by flag.
+    chosen: Collection[str]
     echo: bool = False
 
     def fingerprint(self) -> str:
-        script, options = self.script, self.script.options
-        files = _contents([Path(str(script.argv[0])), *options.config.sources])
-        return digest(__version__, script.argv, options, self.settings, files)
+        named = (Path(word.rpartition("=")[2]) for word in self.posted.words[1:])
+        files = [*self.posted.python_files(Path.cwd()), *self.options.config.sources]
+        files += [each for each in named if each.suffix in (".json", ".yaml", ".yml")]
+        files += map(Path, self.options.data.values())
+        return digest(__version__, self.posted, self.options, self.settings, _contents(files))
+
+    def _worlds(self, launch: Launch) -> list[tuple[int | None, int]]:
+        """A launcher's command line has its own stage and size, unless options say otherwise."""
+        has_stage = self.posted.launcher and "--zero-stage" not in self.chosen
+        has_size = self.posted.launcher and "--zero-world-size" not in self.chosen
+        stages: Sequence[int | None] = [None] if has_stage else self.settings.stage
+        sizes = [launch.size] if has_size else self.settings.world_size
+        return [(stage, size) for size in sizes for stage in stages]
 
     def observe(self, environment: Environment, package: str, console: Console) -> Observation:
-        name, settings = Path(str(self.script.argv[0])).name, self.settings
+        try:
+            launch = resolve(self.posted, self.options.config, Path.cwd(), environment)
+        except Zero3Error as error:
+            return Observation(problem=str(error))
+        name, worlds = Path(launch.argv[0]).name, self._worlds(launch)
         tests: dict[str, Outcome] = {}
         farewells = []
-        with own_launcher(settings, keeps_tmp=False) as launcher:
+        with own_launcher(self.settings, keeps_tmp=False) as launcher:
             log = ImportLog(environment, launcher.new_folder("imports"))
-            script = replace(self.script, environment=environment, env=log.variables)
-            for size in settings.world_size:
-                for stage in settings.stage:
-                    console.tests(f"{len(tests)}/{len(settings.world_size) * len(settings.stage)}")
-                    output = RankOutput(streamed=range(size if self.echo else 0))
-                    run = run_script(launcher, script, stage, size, settings.timeout, output)
-                    tests[f"{name}[{world_id(stage, size)}]"] = _of_script(run)
-                    farewells += [each.farewell for each in run.job.ranks if each.farewell]
+            script = Script(launch, Path.cwd(), self.options, environment, log.variables, "discard")
+            for stage, size in worlds:
+                console.tests(f"{len(tests)}/{len(worlds)}")
+                output = RankOutput(streamed=range(size if self.echo else 0))
+                run = run_script(launcher, script, stage, size, self.settings.timeout, output)
+                world = f"ws{size}" if stage is None else world_id(stage, size)
+                tests[f"{name}[{world}]"] = _of_script(run, self.options.checks_itself)
+                farewells += [each.farewell for each in run.job.ranks if each.farewell]
             imported, strays = log.check(each["imported"] for each in farewells)
         problem = "; ".join(strays)
         if all(test.status == "skipped" for test in tests.values()):
@@ -103,16 +126,19 @@ class ScriptInWorlds:
         return Observation(tests, problem or None, imported.get(package))
 
 
-def _of_script(run: ScriptRun) -> Outcome:
+def _of_script(run: ScriptRun, checks_itself: bool) -> Outcome:
     verdict, failure = run.verdict, run.verdict.failure
     if verdict.status == Status.SOUND:
-        return Outcome("passed")
-    if verdict.status == Status.FAULT:
+        has_saves = run.launch.saved or checks_itself
+        return Outcome("passed", type="" if has_saves else ONLY_LOADED)
+    # The good end is the proof that such a crash comes from the package.
+    if verdict.status == Status.FAULT or (failure and failure.excuse == BEFORE_ZERO):
         if failure:
             return _failed("call", failure.type, failure.message)
-        return _failed("call", type(verdict.error).__name__, str(verdict.error))
+        is_load = any(has_error(each.findings) for each in run.launch.loaded)
+        return _failed("load" if is_load else "call", "WeightsError", str(verdict.error))
     if failure:
         return Outcome("skipped", message=f"{verdict.summary}: {first_line(failure.text)}")
-    if not run.launch.saved:
+    if not (run.launch.saved or checks_itself):
         return Outcome("passed", type=NOTHING_SAVED)
     return Outcome("skipped", message=verdict.summary)

@@ -15,6 +15,8 @@ Label = Literal["good", "bad", "unknown"]
 #: The `Outcome.type` of a script that ran to its end and saved nothing. That clears it of a crash,
 #: and says nothing about broken weights.
 NOTHING_SAVED = "nothing-saved"
+#: The same where its loads were checked, which also clears it of a wrong load.
+ONLY_LOADED = "only-loaded"
 #: What differs between two runs that fail in the same way: paths, addresses, the rank that was
 #: first, measured values, and process ids and ports.
 _NOISE = re.compile(
@@ -115,7 +117,8 @@ class Regression:
 
 
 def _is_silent_on(test: Outcome, fault: Outcome) -> bool:
-    return test.type == NOTHING_SAVED and fault.type == "WeightsError"
+    is_silent = test.type == NOTHING_SAVED or (test.type == ONLY_LOADED and fault.phase != "load")
+    return is_silent and fault.type == "WeightsError"
 
 
 def _matches(pattern: re.Pattern[str], test: Outcome) -> bool:

@@ -25,8 +25,10 @@ from pytest_zero3.output.console import Console, check_outputs, interrupt_on_ter
 from pytest_zero3.output.secrets import Scrubber, read_sources
 from pytest_zero3.output.status import Status
 from pytest_zero3.output.text import command_line
+from pytest_zero3.script import command
+from pytest_zero3.script.launch import MOST_RANKS, USUAL_RANKS
+from pytest_zero3.script.needs import Needs
 from pytest_zero3.script.options import Options
-from pytest_zero3.script.run import Script
 from pytest_zero3.script.stack import choose
 from pytest_zero3.stacks import arguments, runner
 from pytest_zero3.stacks.cache import Cache, digest
@@ -49,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bad", required=True, metavar="END", help="likewise; if older, the fix is searched for")
     add("--repo", metavar="PATH_OR_URL", help="its git repository, to narrow to a commit")
     add("--subdirectory", metavar="FOLDER", help="where the project is in the repository")
-    add("--script", type=Path, metavar="FILE", help="probe with this script, in a torchrun world")
+    add("--script", metavar="COMMAND", help="probe with this script, or a quoted command line")
     add("--script-args", metavar="WORDS", help="its arguments; {tmp} is an empty folder")
     add("--repeat", type=int, default=1, metavar="N", help="a probe is good after N passes")
     add("--match", metavar="REGEX", help="a failure is the fault if 'Type: message' matches")
@@ -79,7 +81,8 @@ def run(args: argparse.Namespace) -> int:
         ends = read_ends(package, args.good, args.bad, repository)
         console.subject = "versions"
         builder = Builder(cache, console.status)
-        stack = choose(args.stack, args.versions, overrides, args.script, builder, console.say)
+        needs = Needs.of(_posted(args), Path.cwd()) if args.script else Needs()
+        stack = choose(args.stack, args.versions, overrides, needs, builder, console.say)
         console.subject = stack.name
         prober = Prober(package, subject, builder, stack, overrides, repository, console)
         environment = prober.environment
@@ -107,8 +110,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         write_output(args.json, render.to_json(result))
     if args.markdown:
-        words = [*args.rest, *_script_words(args)]
-        sources = read_sources([*filter(None, [args.script]), *words, *options.config.sources])
+        words = [*args.rest, *(_posted(args).typed() if args.script else ())]
+        sources = read_sources([*words, *options.config.sources])
         write_output(args.markdown, render.to_markdown(result, Scrubber(words, sources)))
     return Status.SOUND if result.conclusive else Status.NO_VERDICT
 
@@ -156,15 +159,19 @@ def _subject(args: argparse.Namespace, options: Options) -> Subject:
     ours = {k: v for k, v in _world_options(args, options).items() if k not in parsed.zero_options}
     if not args.script:
         return Tests([*(f"{k}={v}" for k, v in ours.items()), *args.rest], args.verbose)
-    if not args.script.is_file():
-        raise Zero3Error(f"--script {args.script}: no such file; check the path")
+    posted = _posted(args)
     if parsed.paths or not parsed.is_certain:
         word = parsed.paths[0] if parsed.is_certain else shlex.join(args.rest)
         raise Zero3Error(f"{word} would go to pytest, not to the script; use --script-args")
-    argv = [args.script.resolve(), *_script_words(args)]
-    script = Script(argv, Path.cwd(), options, outputs="discard")
-    settings = script_options.read_settings({**ours, **parsed.zero_options})
-    return ScriptInWorlds(script, settings, args.verbose)
+    chosen = {**ours, **parsed.zero_options}
+    settings = script_options.read_settings(chosen)
+    return ScriptInWorlds(posted, options, settings, sorted(chosen), args.verbose)
+
+
+def _posted(args: argparse.Namespace) -> command.Command:
+    is_line = command.is_command_line(args.script, Path.cwd())
+    first = command.split(args.script) if is_line else [args.script]
+    return command.parse([*first, *_script_words(args)], Path.cwd())
 
 
 def _script_words(args: argparse.Namespace) -> list[str]:
@@ -174,10 +181,18 @@ def _script_words(args: argparse.Namespace) -> list[str]:
         raise Zero3Error(f"--script-args: {error}; quote them as in a shell") from None
 
 
+def _is_launched(args: argparse.Namespace) -> bool:
+    return bool(args.script and _posted(args).launcher)
+
+
 def _world_options(args: argparse.Namespace, options: Options) -> dict[str, object]:
     """The plugin's options that follow from ours and from the config, by flag."""
     stages = script_options.stages(args) or [options.config.stage]
-    sizes = script_options.sizes(args, options) if args.zero_world_size or args.config else ()
+    sizes = script_options.sizes(args)
+    if not sizes and options.config.processes:
+        sizes = (min(options.config.processes, MOST_RANKS),)
+    elif not sizes and args.config and not _is_launched(args):
+        sizes = (USUAL_RANKS,)
     values = {
         "--zero-stage": ",".join(str(stage) for stage in stages if stage is not None),
         "--zero-world-size": ",".join(map(str, sizes)),
@@ -200,7 +215,7 @@ def _check(args: argparse.Namespace, package: str, options: Options) -> None:
             raise Zero3Error(f"{option} {value}: give 1 or more")
     if args.subdirectory and not args.repo:
         raise Zero3Error("--subdirectory needs --repo; add it")
-    for name in ("script_args", "config", "tiny", "steps"):
+    for name in ("script_args", "config", "tiny", "steps", "checks_itself"):
         if getattr(args, name) and not args.script:
             raise Zero3Error(f"--{name.replace('_', '-')} needs --script; add it")
     for override in parse_overrides(args.overrides):
@@ -208,7 +223,7 @@ def _check(args: argparse.Namespace, package: str, options: Options) -> None:
         if not isinstance(target, Path) and canonicalize_name(target.name) == package:
             raise Zero3Error(f"--with {override.text} fixes the package to be varied; drop it")
     inputs = [
-        args.script,
+        *(_posted(args).words if args.script else ()),
         args.stack,
         args.versions,
         *options.config.sources,

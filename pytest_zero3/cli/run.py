@@ -1,10 +1,11 @@
-"""``zero3 run``: run a bug report's script as it was posted, and check what it saved."""
+"""``zero3 run``: run a bug report as it was posted, and check what it loaded and saved."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import itertools
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,24 +15,27 @@ from pytest_zero3.errors import Zero3Error
 from pytest_zero3.output.console import Console, check_outputs, interrupt_on_terminate, write_output
 from pytest_zero3.output.secrets import read_sources
 from pytest_zero3.output.status import overall
-from pytest_zero3.script import render, stack
+from pytest_zero3.script import command, launch, render, stack, stock
+from pytest_zero3.script.options import STOCK_MODEL, Options
 from pytest_zero3.script.run import Script, own_launcher, run_script
 from pytest_zero3.world.rank_output import RankOutput
 
+_STOCK_RUNS = {"full": "full fine-tune", "lora": "LoRA"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] SCRIPT [ARGS...]"
+    parser.usage = "%(prog)s [options] [COMMAND...]"
     parser.allow_abbrev = False  # or a script's own --zero would be an ambiguous one of ours
     parser.epilog = (
-        "The script runs with your rights. "
-        "Exit 0: sound. 1: a fault. 2: it could not be run, or saved nothing."
+        "With --tiny --config and no command, stock fine-tunes are run under that config. "
+        "The script runs with your rights. Exit 0: sound. 1: a fault. 2: no verdict."
     )
     add = parser.add_argument
     add(
         "script",
         nargs=argparse.REMAINDER,
-        metavar="SCRIPT [ARGS...]",
-        help="all that follows its name is the script's own; {tmp} there is an empty folder",
+        metavar="COMMAND...",
+        help="a script or a launcher's command line, as posted; {tmp} there is an empty folder",
     )
     add("--report", type=Path, metavar="FILE", help="write Markdown to paste into an issue")
     add("-v", "--verbose", action="store_true", help="show every rank's output, not just rank 0's")
@@ -39,18 +43,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     script_options.add_arguments(parser)
 
 
+def _for_stock(options: Options) -> Options:
+    if not (options.tiny and options.config.name):
+        raise Zero3Error(
+            "name a script, as in: zero3 run --tiny train.py; "
+            "or try a config alone: zero3 run --tiny --config ds.json"
+        )
+    if options.steps is not None or options.data or len(options.models) > 1:
+        raise Zero3Error("a config alone takes one --model at most, and no --steps or --data")
+    kind = next(iter(options.models.values()), "llama")
+    return replace(options, models={STOCK_MODEL: kind}, checks_itself=True)
+
+
+def _stock(script: Script) -> list[Script]:
+    return [
+        replace(
+            script,
+            launch=replace(script.launch, argv=[stock.__file__, kind, "{tmp}"]),
+            label=label,
+        )
+        for kind, label in _STOCK_RUNS.items()
+    ]
+
+
 def run(args: argparse.Namespace) -> int:
-    argv = args.script[1:] if args.script[:1] == ["--"] else args.script
-    if not argv:
-        raise Zero3Error("name a script, as in: zero3 run --tiny --config ds.json train.py")
-    if not (script := Path(argv[0])).is_file():
-        raise Zero3Error(f"{script}: no such file; give the Python script, without its launcher")
+    argv, cwd = args.script[1:] if args.script[:1] == ["--"] else args.script, Path.cwd()
+    posted = command.parse(argv or [stock.__file__], cwd)
     options = script_options.options(args)
-    stages, sizes = script_options.stages(args), script_options.sizes(args, options)
+    options = options if argv else _for_stock(options)
+    stages, sizes = script_options.stages(args), script_options.sizes(args)
     settings = script_options.read_settings(
         {"--zero-device": args.zero_device, "--zero-timeout": script_options.timeout(args)}
     )
-    check_outputs([args.report], [*argv, args.versions, args.stack, *options.config.sources])
+    inputs = [*posted.typed(), *map(str, options.config.sources), *options.data.values()]
+    check_outputs([args.report], [*inputs, args.versions, args.stack])
     console, notes, runs = Console(), [], []
     console.subject = "versions"
 
@@ -58,27 +84,24 @@ def run(args: argparse.Namespace) -> int:
         notes.append(text)
         console.say(text)
 
-    if not args.zero_world_size and (asked := options.config.processes or 0) > sizes[0]:
-        say(f"{sizes[0]} ranks in place of the config's {asked}; --zero-world-size chooses")
     with contextlib.ExitStack() as held:
         held.enter_context(interrupt_on_terminate())
         launcher = held.enter_context(own_launcher(settings, keeps_tmp=True))
         for size in sizes:  # Too few GPUs are refused before anything is built.
             launcher.device(size)
-        environment = None
-        if args.stack or args.versions or args.overrides:
-            environment = held.enter_context(
-                stack.built(args.stack, args.versions, args.overrides, script, say, console.status)
-            )
-        shapes = list(itertools.product(stages or [None], sizes))
+        wishes = args.stack, args.versions, args.overrides
+        environment = held.enter_context(stack.built(*wishes, posted, cwd, say, console.status))
+        found = launch.resolve(posted, options.config, cwd, environment)
+        if not sizes and (found.processes or 0) > found.size:
+            say(f"{found.size} ranks in place of {found.processes}; --zero-world-size chooses")
+        shapes = list(itertools.product(stages or [None], sizes or [found.size]))
         outputs: Literal["rename", "keep"] = "rename" if len(shapes) > 1 else "keep"
-        subject = Script(argv, Path.cwd(), options, environment, outputs=outputs)
-        for stage, size in shapes:
-            console.say(
-                f"running {script}{f' at stage {stage}' if stages else ''} on {size} rank(s)"
-            )
+        script = Script(found, cwd, options, environment, outputs=outputs, has_control=args.tiny)
+        for (stage, size), each in itertools.product(shapes, [script] if argv else _stock(script)):
+            name = each.label or Path(found.argv[0]).name
+            console.say(f"running {name}{f' at stage {stage}' if stages else ''} on {size} rank(s)")
             output = RankOutput(streamed=range(0 if args.quiet else size if args.verbose else 1))
-            runs.append(run_script(launcher, subject, stage, size, settings.timeout, output))
+            runs.append(run_script(launcher, each, stage, size, settings.timeout, output))
         versions = environment.versions if environment else libraries.installed()
     words = script_options.words(script_options.typed(args))
     summary = render.RunSummary(
@@ -89,7 +112,5 @@ def run(args: argparse.Namespace) -> int:
     )
     print(f"\n{render.to_text(summary)}", end="")
     if args.report:
-        write_output(
-            args.report, render.to_markdown(summary, read_sources([*argv, *options.config.sources]))
-        )
+        write_output(args.report, render.to_markdown(summary, read_sources(inputs)))
     return overall(each.verdict.status for each in runs)

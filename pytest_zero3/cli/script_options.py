@@ -12,12 +12,11 @@ from pytest_zero3 import settings
 from pytest_zero3.cli.options import add_with_option
 from pytest_zero3.configs import config_file
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.script.data_forms import FORMS, checked, parse_data
 from pytest_zero3.script.options import TINY_STEPS, Options, parse_models
 
 T = TypeVar("T")
 
-#: The most ranks taken from a config's ``num_processes``, which was meant for a cluster.
-_MAX_FROM_CONFIG = 4
 TINY_TIMEOUT = 600.0
 
 
@@ -37,20 +36,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="with --tiny, stand in for a model that cannot be fetched",
     )
     add(
+        "--data",
+        action="append",
+        default=[],
+        metavar="[NAME=]FILE|FORM",
+        help=f"with --tiny, the rows that stand in for a data set; forms: {', '.join(FORMS)}",
+    )
+    add("--checks-itself", action="store_true", help="the script's exit status 0 is a pass")
+    add(
         "--steps",
         type=int,
         metavar="N",
         help=f"stop after N steps (--tiny: {TINY_STEPS}; 0: never)",
     )
     add("--zero-stage", action="append", metavar="LIST", help="default: the config's")
-    add("--zero-world-size", action="append", metavar="LIST", help="default: the config's, or 2")
+    add("--zero-world-size", action="append", metavar="LIST", help="default: as posted, or 2")
     add("--zero-device", choices=["auto", "cpu", "cuda"], help="auto: cuda given a GPU per rank")
     add("--zero-timeout", metavar="SECONDS", help=f"for each run (--tiny: {TINY_TIMEOUT:.0f})")
 
 
 def options(args: argparse.Namespace) -> Options:
     config = config_file.load(args.config, Path.cwd())
-    return Options(config, args.tiny, args.steps, parse_models(args.model))
+    data = checked(parse_data(args.data), Path.cwd())
+    return Options(
+        config, args.tiny, args.steps, parse_models(args.model), data, args.checks_itself
+    )
 
 
 def _parsed(option: str, parse: Callable[[Any], T], value: object) -> T:
@@ -73,10 +83,9 @@ def stages(args: argparse.Namespace) -> tuple[int, ...]:
     return _parsed("--zero-stage", settings.stages, args.zero_stage) if args.zero_stage else ()
 
 
-def sizes(args: argparse.Namespace, chosen: Options) -> tuple[int, ...]:
-    if args.zero_world_size:
-        return _parsed("--zero-world-size", settings.sizes, args.zero_world_size)
-    return (min(chosen.config.processes or 2, _MAX_FROM_CONFIG),)
+def sizes(args: argparse.Namespace) -> tuple[int, ...]:
+    given = args.zero_world_size
+    return _parsed("--zero-world-size", settings.sizes, given) if given else ()
 
 
 def timeout(args: argparse.Namespace) -> float | None:
@@ -94,6 +103,8 @@ def typed(args: argparse.Namespace) -> list[tuple[str, object]]:
         ("--config", args.config),
         ("--tiny", args.tiny),
         *(("--model", text) for text in args.model),
+        *(("--data", text) for text in args.data),
+        ("--checks-itself", args.checks_itself),
         ("--steps", args.steps),
         *(("--zero-stage", text) for text in args.zero_stage or ()),
         *(("--zero-world-size", text) for text in args.zero_world_size or ()),

@@ -24,7 +24,7 @@ _NESTED = {
 }
 _TOP = {
     "distributed_type": "deepspeed",
-    "mixed_precision": "no|bf16|fp16",
+    "mixed_precision": "no|bf16|fp16|fp8",
     "num_processes": r"[1-9]\d{0,5}",
 }
 _PATHS = ("deepspeed_config_file", "deepspeed_moe_layer_cls_names")
@@ -34,11 +34,11 @@ _IDLE = re.compile(
     r"|offload_\w+_nvme_path|compute_environment|debug|downcast_bf16|machine_rank|num_machines"
     r"|same_network|use_cpu|enable_cpu_affinity|gpu_ids|commands|command_file"
 )
-_SPELLINGS = {"yes": "true", "on": "true", "off": "false", "null": "none", "~": "none"}
+_SPELLINGS = {"yes": "true", "on": "true", "off": "false"}
 
 
-def read(text: str) -> dict[str, str]:
-    """Return the settings that matter, without their nesting. Raises ``ValueError``."""
+def read(text: str) -> dict[str, Any]:
+    """Return its content, nested as it should be, with values as text. Raises ``ValueError``."""
     # `accelerate env` prints the config as a list, after the versions.
     before, listed, rest = text.partition("default config:\n")
     if listed:
@@ -64,10 +64,39 @@ def read(text: str) -> dict[str, str]:
                     f"its indentation is lost, and {key!r} may or may not belong to "
                     "deepspeed_config; indent the lines that do"
                 )
-    return settings_of(content)
+        content = _nested(content)
+    return dict(content)
+
+
+def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    if "deepspeed_config" not in flat and not flat.keys() & _NESTED.keys():
+        return flat
+    inner = {
+        k: v for k, v in flat.items() if k in _NESTED or k.startswith(("deepspeed_", "offload_"))
+    }
+    own = inner.pop("deepspeed_config", None)
+    # What belonged to any other section is idle.
+    outer = {k: v for k, v in flat.items() if k in _TOP}
+    return outer | {"deepspeed_config": (own if isinstance(own, dict) else {}) | inner}
+
+
+def typed(value: Any) -> Any:
+    """Give what `read` returned the types that accelerate's own reader would."""
+    if isinstance(value, dict):
+        return {key: typed(each) for key, each in value.items() if each != ""}
+    if isinstance(value, list):
+        return list(map(typed, value))
+    word = str(value).strip().lower()
+    if re.fullmatch(r"-?\d+", word):
+        return int(word)
+    if re.fullmatch(r"\d+(\.\d+)?(e-?\d+)?", word):
+        return float(word)
+    constants = {"true": True, "yes": True, "on": True, "false": False, "off": False}
+    return None if word in ("null", "~") else constants.get(word, value)
 
 
 def settings_of(content: dict[str, Any]) -> dict[str, str]:
+    """The settings that matter here, without their nesting. Raises ``ValueError``."""
     section = content.get("deepspeed_config")
     pairs = [*content.items(), *(section.items() if isinstance(section, dict) else ())]
     settings = unique(list(_normalised(pairs)))
@@ -82,6 +111,8 @@ def settings_of(content: dict[str, Any]) -> dict[str, str]:
 
 def _normalised(pairs: list[tuple[str, Any]]) -> Iterator[tuple[str, str]]:
     for key, value in pairs:
+        if value is None or str(value).lower() in ("null", "~"):  # accelerate takes it for unset.
+            continue
         word = _SPELLINGS.get(word := str(value).strip().lower(), word)
         if key in _PATHS and word not in ("", "none"):
             yield key, str(value)

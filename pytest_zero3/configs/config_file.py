@@ -14,18 +14,6 @@ from pytest_zero3.configs import accelerate_yaml, deepspeed_json, pasted
 from pytest_zero3.configs.deepspeed import apply_accelerate_settings
 from pytest_zero3.errors import Zero3Error
 
-#: What ``accelerate launch`` calls each setting in the environment of a rank.
-_VARIABLES = {
-    "zero_stage": "DEEPSPEED_ZERO_STAGE",
-    "zero3_init_flag": "DEEPSPEED_ZERO3_INIT",
-    "zero3_save_16bit_model": "DEEPSPEED_ZERO3_SAVE_16BIT_MODEL",
-    "offload_optimizer_device": "DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE",
-    "offload_param_device": "DEEPSPEED_OFFLOAD_PARAM_DEVICE",
-    "deepspeed_moe_layer_cls_names": "DEEPSPEED_MOE_LAYER_CLS_NAMES",
-    "gradient_accumulation_steps": "GRADIENT_ACCUMULATION_STEPS",
-    "gradient_clipping": "GRADIENT_CLIPPING",
-    "mixed_precision": "MIXED_PRECISION",
-}
 _DEEPSPEED_KEYS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
 _LOOKS_LIKE_JSON = re.compile(
     r"(?:\s|(?://|#)[^\n]*\n|/\*(?:[^*]|\*(?!/))*\*/)*(?:\w[\w ]*[=:]\s*)?\{"
@@ -42,6 +30,8 @@ class ConfigFile:
     settings: dict[str, str] = field(default_factory=dict)
     #: Every file that was read.
     sources: tuple[Path, ...] = ()
+    #: An accelerate config whole, as ``accelerate launch`` is to read it.
+    launch: dict[str, Any] | None = None
 
     @property
     def stage(self) -> int | None:
@@ -71,17 +61,13 @@ class ConfigFile:
         return config
 
     def variables(self, stage: int | None, folder: Path) -> dict[str, str]:
-        """The variables with which ``accelerate launch`` hands this config to a rank."""
-        if stage is None and self.json is None and not self.settings:
-            return {}
-        settings = self.settings | ({} if stage is None else {"zero_stage": str(stage)})
-        if self.stage is not None and self.json is None:  # so that the change of stage is noted
-            settings["zero_stage"] = str(self.stage)
-        found = {_VARIABLES[name]: value for name, value in settings.items() if name in _VARIABLES}
+        """Have accelerate use this JSON or this stage, where no launcher has told it what to use."""
+        found = {} if stage is None else {"DEEPSPEED_ZERO_STAGE": str(stage)}
         if self.json is not None:
             (file := folder / "deepspeed.json").write_text(json.dumps(self.json))
             found["DEEPSPEED_CONFIG_FILE"] = str(file)
-        return {f"ACCELERATE_{k}": v for k, v in (found | {"USE_DEEPSPEED": "true"}).items()}
+        found |= {"USE_DEEPSPEED": "true"} if found else {}
+        return {f"ACCELERATE_{name}": value for name, value in found.items()}
 
 
 def load(given: str | os.PathLike[str] | Mapping[str, Any] | None, cwd: Path) -> ConfigFile:
@@ -91,25 +77,59 @@ def load(given: str | os.PathLike[str] | Mapping[str, Any] | None, cwd: Path) ->
         return ConfigFile(json=_checked(json.loads(json.dumps(dict(given))), "config"))
     path = Path(given)
     try:
-        text = pasted.unfenced(pasted.read(path))
-        if not text.strip():
-            raise ValueError("it is empty")
-        if _LOOKS_LIKE_JSON.match(text) and not re.match(r"\s*deepspeed_config\s*:", text):
-            content = deepspeed_json.parse(text)
-            if "deepspeed_config" not in content:
-                return ConfigFile(str(given), _checked(content, given), sources=(path,))
-            settings = accelerate_yaml.settings_of(content)
-        else:
-            settings = accelerate_yaml.read(text)
+        content, is_json = _content(path)
+        if is_json and "deepspeed_config" not in content:
+            return ConfigFile(str(given), _checked(content, given), sources=(path,))
+        settings = accelerate_yaml.settings_of(content)
     except ValueError as error:
         raise Zero3Error(f"{given}: {error}; give DeepSpeed JSON or accelerate YAML") from None
+    launch = _for_launch(content, path, cwd)
     if (pointed := settings.get("deepspeed_config_file", "none")) == "none":
-        return ConfigFile(str(given), None, settings, (path,))
-    # The path is the reporter's, so its last part beside the YAML will do.
-    places = [cwd / pointed, path.parent / pointed, path.parent / re.split(r"[/\\]", pointed)[-1]]
-    if not (file := next((place for place in places if place.is_file()), None)):
-        raise Zero3Error(f"{given} points to {pointed}, which is missing; save it as {places[-1]}")
-    return ConfigFile(str(given), _checked(deepspeed_json.read(file), file), settings, (path, file))
+        return ConfigFile(str(given), None, settings, (path,), launch)
+    if not (file := cwd / launch["deepspeed_config"]["deepspeed_config_file"]).is_file():
+        place = _places(pointed, path, cwd)[-1]
+        raise Zero3Error(f"{given} points to {pointed}, which is missing; save it as {place}")
+    config = _checked(deepspeed_json.read(file), file)
+    return ConfigFile(str(given), config, settings, (path, file), launch)
+
+
+def for_accelerate(given: str, cwd: Path) -> dict[str, Any]:
+    """The config of an ``accelerate launch``, tidied. It need not be one for DeepSpeed."""
+    try:
+        return _for_launch(_content(Path(given))[0], Path(given), cwd)
+    except ValueError as error:
+        raise Zero3Error(f"{given}: {error}; give accelerate's YAML") from None
+
+
+def _content(path: Path) -> tuple[dict[str, Any], bool]:
+    """What the file holds, and whether that is JSON. Raises ``ValueError``."""
+    text = pasted.unfenced(pasted.read(path))
+    if not text.strip():
+        raise ValueError("it is empty")
+    if _LOOKS_LIKE_JSON.match(text) and not re.match(r"\s*deepspeed_config\s*:", text):
+        return deepspeed_json.parse(text), True
+    return accelerate_yaml.read(text), False
+
+
+def _places(pointed: str, path: Path, cwd: Path) -> list[Path]:
+    """The path is the reporter's, so its last part beside the YAML will do."""
+    return [cwd / pointed, path.parent / pointed, path.parent / re.split(r"[/\\]", pointed)[-1]]
+
+
+def _for_launch(content: dict[str, Any], path: Path, cwd: Path) -> dict[str, Any]:
+    launch: dict[str, Any] = accelerate_yaml.typed(content)
+    section = launch.get("deepspeed_config") or {}
+    kind = launch.get("distributed_type") or ("DEEPSPEED" if section else "NO")
+    launch |= {"distributed_type": str(kind).upper(), "compute_environment": "LOCAL_MACHINE"}
+    launch.setdefault("num_processes", 2)
+    if "gpu_ids" in launch:  # They are the reporter's.
+        launch["gpu_ids"] = "all"
+    for name, value in section.items():  # YAML's no is false, and accelerate would take it so.
+        section[name] = False if str(value).lower() == "no" else value
+    if pointed := section.get("deepspeed_config_file"):
+        found = next((place for place in _places(pointed, path, cwd) if place.is_file()), None)
+        section["deepspeed_config_file"] = os.path.abspath(found) if found else pointed
+    return launch
 
 
 def _checked(config: dict[str, Any], name: object) -> dict[str, Any]:

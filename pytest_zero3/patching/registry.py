@@ -22,6 +22,7 @@ class Scope(Enum):
     CPU_SCRIPT = "scripts on a CPU"
     STEPS = "scripts with a step limit"
     TINY = "tiny runs"
+    LAUNCHER = "the dry run of a posted command line"
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,32 @@ _DEEPSPEED = [
         "Does the same for `zero.Init`, and turns it off below stage 3.",
     ),
     Patch(
+        "watch-start",
+        Scope.SCRIPT,
+        [f"{_PARTITIONING}:Init.__enter__", "deepspeed.runtime.engine:DeepSpeedEngine.__init__"],
+        "A failure before either of these is no verdict on ZeRO.",
+    ),
+    Patch(
+        "watch-steps",
+        Scope.SCRIPT,
+        ["deepspeed.runtime.engine:DeepSpeedEngine.step"],
+        "Notes whether the script trained at all.",
+    ),
+    Patch(
+        "watch-exports",
+        Scope.SCRIPT,
+        ["deepspeed.runtime.engine:DeepSpeedEngine.save_16bit_model"],
+        "Notes when it declines to write the file, which it does without an error.",
+    ),
+    Patch(
+        "real-persistence",
+        Scope.TINY,
+        [
+            "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload.mark_persistent_parameters"
+        ],
+        "Keeps those parameters of a twin whole that are below the threshold in the real model.",
+    ),
+    Patch(
         "allow-fp16",
         Scope.CPU_SCRIPT,
         ["deepspeed.accelerator.cpu_accelerator:CPU_Accelerator.is_fp16_supported"],
@@ -153,6 +180,20 @@ _TORCH = [
         Scope.SCRIPT,
         ["torch:save", "safetensors.torch:save_file", "safetensors.numpy:save_file"],
         "Notes which line wrote which file. These write in native code, unseen by audit hooks.",
+    ),
+    Patch(
+        "watch-looks",
+        Scope.SCRIPT,
+        _in(
+            "torch.nn.modules.module", "Module.state_dict Module.parameters Module.named_parameters"
+        ),
+        "Notes which line of the script takes placeholders out of a model.",
+    ),
+    Patch(
+        "watch-counts",
+        Scope.SCRIPT,
+        _in("torch.nn.parameter", "Parameter.numel Parameter.nelement"),
+        "Notes which line counts their elements.",
     ),
     Patch(
         "answer-for-cuda",
@@ -202,6 +243,13 @@ _ACCELERATE = [
         ["accelerate.state:PartialState.__init__"],
         "Unless told that it is on a CPU, accelerate takes every rank for process 0 of 1.",
         uses=["accelerate.state:AcceleratorState._shared_state"],
+    ),
+    Patch(
+        "accelerate-old-arguments",
+        Scope.SCRIPT,
+        ["accelerate.accelerator:Accelerator.__init__"],
+        "An old Trainer passes loader options that have moved in the accelerate that must be used.",
+        versions="accelerate>=1",
     ),
     Patch(
         "accelerate-config",
@@ -257,6 +305,12 @@ _TRANSFORMERS = [
         "Drops flash attention, and maps the model to the CPU.",
     ),
     Patch(
+        "watch-loads",
+        Scope.SCRIPT,
+        [_FROM_PRETRAINED],
+        "Notes each model, so that a save of it can be held to its weights.",
+    ),
+    Patch(
         "short-sequences",
         Scope.TINY,
         ["transformers.trainer:Trainer._prepare_inputs"],
@@ -270,7 +324,15 @@ _TRANSFORMERS = [
         "Loads a random twin in place of a real model.",
         uses=_in(_PARTITIONING, "shutdown_init_context restore_init_context"),
     ),
-    Patch("stand-in-config", Scope.TINY, [_CONFIG_DICT], "Answers for a name given to `--model`."),
+    Patch(
+        "stand-in-config",
+        Scope.TINY,
+        [
+            _CONFIG_DICT,
+            "transformers.generation.configuration_utils:GenerationConfig.from_pretrained",
+        ],
+        "Answers for a model that cannot be had.",
+    ),
     Patch(
         "stand-in-files",
         Scope.TINY,
@@ -306,6 +368,13 @@ _TRANSFORMERS = [
 ]
 
 _PEFT = [
+    Patch(
+        "watch-merges",
+        Scope.SCRIPT,
+        ["peft.tuners.tuners_utils:check_adapters_to_merge"],
+        "Notes a merge into placeholders, which can lose the adapter without an error.",
+        versions="peft>=0.9",
+    ),
     Patch(
         "read-no-real-adapter",
         Scope.TINY,
@@ -397,6 +466,76 @@ _HUB = [
     ),
 ]
 
+_DATA = [
+    Patch(
+        "stand-in-data",
+        Scope.TINY,
+        _in("datasets.load", "load_dataset load_from_disk"),
+        "Gives a stand-in for a data set that cannot be had, or that `--data` names.",
+    ),
+    Patch(
+        "stand-in-columns",
+        Scope.TINY,
+        _in(
+            "datasets.arrow_dataset",
+            "Dataset.map Dataset.filter Dataset.select Dataset.__getitem__ Dataset.remove_columns "
+            "Dataset.rename_column Dataset.rename_columns Dataset.select_columns",
+        ),
+        "A stand-in gains each column that the script asks it for.",
+    ),
+    Patch(
+        "stand-in-splits",
+        Scope.TINY,
+        ["datasets.dataset_dict:DatasetDict.__getitem__"],
+        "It also has any split that the script asks for.",
+    ),
+    Patch(
+        "stand-in-data-files",
+        Scope.TINY,
+        ["builtins:open", "io:open"],
+        "A file that `--data` names is read from its stand-in.",
+    ),
+    Patch(
+        "llamafactory-data",
+        Scope.TINY,
+        _in("llamafactory.data.loader", "_get_merged_dataset get_dataset_list"),
+        "LLaMA-Factory looks its data sets up in a list of its own, before `datasets` sees them.",
+    ),
+    Patch(
+        "llamafactory-audio",
+        Scope.SCRIPT,
+        ["llamafactory:__version__"],
+        "It imports torchaudio, which is built for one torch, even to train on text.",
+    ),
+]
+
+_LAUNCHERS = [
+    Patch(
+        "catch-torchrun",
+        Scope.LAUNCHER,
+        ["torch.distributed.run:run"],
+        "Takes the script, arguments and environment that torchrun would start.",
+    ),
+    Patch(
+        "catch-programs",
+        Scope.LAUNCHER,
+        ["subprocess:Popen.__init__"],
+        "Does the same where a launcher starts Python, or another launcher.",
+    ),
+    Patch(
+        "idle-arguments",
+        Scope.LAUNCHER,
+        [_ARGUMENTS],
+        "trl's command builds the script's arguments, which would look for GPUs and files.",
+    ),
+    Patch(
+        "one-machine",
+        Scope.LAUNCHER,
+        ["accelerate.commands.launch:_validate_launch_command"],
+        "Keeps `accelerate launch` from reaching for other machines, and gives it a tidied config.",
+    ),
+]
+
 _PYTHON = [
     Patch(
         "shared-socket-folder",
@@ -426,6 +565,9 @@ _PYTHON = [
 
 PATCHES = {
     patch.name: patch
-    for group in (_DEEPSPEED, _TORCH, _ACCELERATE, _TRANSFORMERS, _PEFT, _LIGHTNING, _HUB, _PYTHON)
+    for group in (
+        *(_DEEPSPEED, _TORCH, _ACCELERATE, _TRANSFORMERS, _PEFT, _LIGHTNING),
+        *(_HUB, _DATA, _LAUNCHERS, _PYTHON),
+    )
     for patch in group
 }

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
@@ -16,12 +16,13 @@ from pytest_zero3.configs import config_file
 from pytest_zero3.configs.deepspeed import build_config
 from pytest_zero3.plugin.controller import Controller
 from pytest_zero3.plugin.selection import Shape
+from pytest_zero3.script import command
+from pytest_zero3.script.data_forms import checked
+from pytest_zero3.script.launch import resolve
 from pytest_zero3.script.options import Options
 from pytest_zero3.script.result import LaunchResult
 from pytest_zero3.script.run import Script, run_script
-
-if TYPE_CHECKING:
-    from pytest_zero3.stacks.environment import Environment
+from pytest_zero3.script.stack import built
 
 PathLike = str | os.PathLike[str]
 
@@ -62,28 +63,35 @@ class ZeroLaunch:
         versions: PathLike | None = None,
         stack: str | None = None,
         overrides: Sequence[str] = (),
+        data: Mapping[str, PathLike] | None = None,
+        checks_itself: bool = False,
     ) -> LaunchResult:
         """Run ``script`` on every rank, and fail the test if one fails, unless ``check=False``.
 
         The script trains at this test's stage, whatever its own config says, unless
         ``keep_stage=True``. A relative path is looked for in ``cwd``, then beside the test.
+        ``script`` and ``args`` may also be a launcher's command line, as words or as one string.
         The arguments from ``config`` on are the options of ``zero3 run``; ``overrides`` is its
         ``--with``.
         """
         __tracebackhide__ = True
         folder = Path(cwd or ".").absolute()
-        path = self._find("script", script, folder)
         if not folder.is_dir():
             pytest.fail(f"zero_launch: cwd={folder} is not a folder", pytrace=False)
+        if not command.is_command_line(script, folder):
+            script = self._find("script", script, folder)
+        posted = command.parse([script, *args], folder)
         if isinstance(config, str | os.PathLike):
             config = self._find("config", config, folder)
         report = self._find("version text", versions, folder) if versions else None
         options = Options(config_file.load(config, folder), tiny, steps, models or {})
+        options = replace(options, data=checked(data or {}, folder), checks_itself=checks_itself)
         variables = {name: str(value) for name, value in (env or {}).items()}
-        with _environment(stack, report, overrides, path) as environment:
+        with built(stack, report, overrides, posted, folder, print) as environment:
+            found = resolve(posted, options.config, folder, environment)
             run = run_script(
                 self._controller.launcher,
-                Script([path, *args], folder, options, environment, variables),
+                Script(found, folder, options, environment, variables),
                 None if keep_stage else self.stage,
                 self.size,
                 math.inf if self._controller.is_debugged else timeout or self._timeout,
@@ -93,10 +101,13 @@ class ZeroLaunch:
         launch = run.launch
         for text in launch.adaptations:
             print(f"adapted: {text}")
+        for text in launch.advice:
+            print(text)
         if launch.failure and check:
             pytest.fail(launch.failure, pytrace=False)
         if run.mismatch and not (launch.failure or keep_stage):
-            warnings.warn(f"{path.name} may pass for nothing: {run.mismatch}", stacklevel=2)
+            name = Path(found.argv[0]).name
+            warnings.warn(f"{name} may pass for nothing: {run.mismatch}", stacklevel=2)
         return launch
 
     def _find(self, what: str, name: PathLike, folder: Path) -> Path:
@@ -106,16 +117,3 @@ class ZeroLaunch:
             tried = " or ".join(dict.fromkeys(map(str, places)))
             pytest.fail(f"zero_launch: there is no {what} at {tried}", pytrace=False)
         return path
-
-
-@contextlib.contextmanager
-def _environment(
-    name: str | None, report: Path | None, overrides: Sequence[str], script: Path
-) -> Iterator[Environment | None]:
-    if not (name or report or overrides):
-        yield None
-        return
-    from pytest_zero3.script import stack
-
-    with stack.built(name, report, overrides, script, print) as environment:
-        yield environment

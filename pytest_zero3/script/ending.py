@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pytest_zero3.errors import IMPORT_ERRORS
+from pytest_zero3.frames import is_users
 from pytest_zero3.world import explain
+from pytest_zero3.world.messages import Raised
 from pytest_zero3.world.processes import describe_exit
 from pytest_zero3.world.records import JobResult, RankRecord, name_ranks
+
+COULD_NOT_RUN = "the script could not be run"
+BEFORE_ZERO = "ZeRO never ran, as the script failed before it started"
 
 _SHOWN_LINES = 40
 _SHOWN_REFUSALS = 20
@@ -16,6 +23,12 @@ _SHOWN_REFUSALS = 20
 _MISSING_INPUT = {"OSError", "HFValidationError"}
 #: With which argparse exits on a bad argument.
 _USAGE_STATUS = 2
+_NEEDS_GPU = re.compile(
+    r"not compiled with CUDA|Found no NVIDIA driver|No CUDA GPUs|no attribute '_cuda_|CUDA_HOME"
+    r"|from the '(CUDA|CPU)' backend|not implemented for '(Half|BFloat16)'|0 active drivers"
+    r"|Ninja is required|Error building extension|Unable to JIT load|dummy base class"
+    r"|ProcessGroupGloo.*(unsupported|not support)|[Ff]lash ?[Aa]ttention.*(CPU|not installed)"
+)
 
 
 @dataclass(frozen=True)
@@ -27,8 +40,14 @@ class Failure:
     text: str
     #: The exit status of the rank that failed first.
     returncode: int
-    #: Whether it lacked something or was stopped by us, which is no fault of the libraries.
-    could_not_run: bool
+    #: Why it is no verdict on ZeRO, or None where it is a fault.
+    excuse: str | None
+    #: The traceback of the exception, in the form of `Beat`'s stack.
+    stack: Sequence[Sequence[Any]] = ()
+    #: Whether it was kept from doing harm, so that what it saved may be incomplete.
+    was_stopped: bool = False
+    #: Whether `text` ends with a cause or a known bug.
+    is_explained: bool = False
 
 
 def returncode(record: RankRecord) -> int:
@@ -43,12 +62,12 @@ def failure_of(name: str, result: JobResult, refusals: Sequence[str]) -> Failure
     failure = _own_failure(name, result)
     if not refusals:
         return failure
-    failure = failure or Failure("Zero3Error", refusals[0], "", 0, could_not_run=True)
+    failure = failure or Failure("Zero3Error", refusals[0], "", 0, None)
     unsaid = [text for text in refusals if text not in failure.text]
     if len(unsaid) > _SHOWN_REFUSALS:
         unsaid[_SHOWN_REFUSALS:] = [f"and {len(unsaid) - _SHOWN_REFUSALS} more such changes"]
     text = "\n".join(filter(None, [*unsaid, failure.text]))
-    return replace(failure, text=text, could_not_run=True)
+    return replace(failure, text=text, excuse=COULD_NOT_RUN, was_stopped=True)
 
 
 def _own_failure(name: str, result: JobResult) -> Failure | None:
@@ -68,27 +87,42 @@ def _own_failure(name: str, result: JobResult) -> Failure | None:
             (record for record in result.ranks if record not in alike),
             lambda record: "lost the connection, an echo" if _is_echo(record) else _cause(record),
         )
-        if _is_echo(first):
-            lines.append(explain.ONE_SIDED_ADVICE)
+        if first.raised and _is_echo(first):
+            lines.append(explain.one_sided_advice([first.raised["stack"]]))
         shown = [first]
     else:
         return None
     lines += [f"\noutput of {text}" for text in explain.fold(filter(_tail, shown), _tail)]
     status = returncode(failed[0]) if failed else 1
-    return Failure(kind, message, "\n".join(lines), status, _could_not_run(result))
+    stack = failed[0].raised["stack"] if failed and failed[0].raised else ()
+    return Failure(kind, message, "\n".join(lines), status, _excuse(result, kind, message), stack)
 
 
-def _could_not_run(result: JobResult) -> bool:
+def _excuse(result: JobResult, kind: str, message: str) -> str | None:
     if result.fault and result.fault.type == "Crash":  # of torchrun or a host, not of the script
-        return True
-    early = not any(event["kind"] == "engine" for event in result.events())
-    excuses = {"Zero3Error", *IMPORT_ERRORS, *(_MISSING_INPUT if early else ())}
-    return any(
+        return COULD_NOT_RUN
+    events = result.events()
+    early = not any(event["kind"] == "engine" for event in events)
+    if any(
         not record.began
-        or (record.raised and (record.raised["ours"] or excuses & {*record.raised["classes"]}))
+        or (record.raised and _lacks_something(record.raised, early))
         or (early and record.status == _USAGE_STATUS)
         for record in result.ranks
-    )
+    ):
+        return COULD_NOT_RUN
+    if result.device == "cpu" and kind != "Timeout" and _NEEDS_GPU.search(message):
+        return f"{COULD_NOT_RUN} without a GPU"
+    if not any(event["kind"] == "started" for event in events):
+        return BEFORE_ZERO
+    reasons = (e["reason"] for e in events if e["kind"] == "excused" and e["error"] == kind)
+    return next(reasons, None)
+
+
+def _lacks_something(raised: Raised, early: bool) -> bool:
+    """A package, a file, or code that the poster never showed. Or else we are to blame."""
+    excuses = {"Zero3Error", *IMPORT_ERRORS, *(_MISSING_INPUT if early else ())}
+    is_snippet = raised["error"]["type"] == "NameError" and is_users(raised["stack"][-1][0])
+    return raised["ours"] or is_snippet or bool(excuses.intersection(raised["classes"]))
 
 
 def _cause(record: RankRecord) -> str:

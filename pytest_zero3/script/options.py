@@ -10,9 +10,12 @@ from pathlib import Path
 
 from pytest_zero3.configs.config_file import ConfigFile
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.script.launch import Launch
 from pytest_zero3.script.plan import Plan
 
 TINY_STEPS = 3
+#: The model of the fine-tunes that are run under a config that was posted alone.
+STOCK_MODEL = "stock-model"
 
 
 @dataclass(frozen=True)
@@ -22,19 +25,25 @@ class Options:
     #: The step limit, where 0 means none. The default is `TINY_STEPS` in a tiny run, else none.
     steps: int | None = None
     models: Mapping[str, str] = field(default_factory=dict)
+    #: See `Plan.data`.
+    data: Mapping[str, str] = field(default_factory=dict)
+    #: Whether the script's own exit status is a verdict.
+    checks_itself: bool = False
 
     def __post_init__(self) -> None:
         if self.models and not self.tiny:
             raise Zero3Error("a stand-in model is a tiny one; add --tiny (tiny=True)")
+        if self.data and not self.tiny:
+            raise Zero3Error("stand-in data is for a tiny run; add --tiny (tiny=True)")
         if self.steps is not None and self.steps < 0:
             raise Zero3Error(f"{self.steps} is no number of steps; give 1 or more, or 0 for no cap")
 
-    def plan(self, argv: Sequence[object], cwd: Path, stage: int | None, folder: Path) -> Plan:
+    def plan(self, launch: Launch, cwd: Path, stage: int | None, folder: Path) -> Plan:
         """Make the plan for one run. ``folder`` is new, and becomes that run's own."""
         scratch, tmp = folder / "scratch", folder / "tmp"
         scratch.mkdir()
         tmp.mkdir()
-        script, *args = map(str, argv)
+        script, *args = launch.argv
         config = self.config.for_deepspeed()
         usual_steps = TINY_STEPS if self.tiny else 0
         return Plan(
@@ -45,11 +54,15 @@ class Options:
             started=scratch.stat().st_mtime_ns,
             stage=stage,
             config=config,
-            config_file=self.config.name and os.path.abspath(self.config.name),
+            config_file=os.path.abspath(self.config.sources[-1]) if self.config.sources else None,
             config_name=self.config.name or (None if config is None else "the given config"),
             tiny=self.tiny,
             steps=usual_steps if self.steps is None else self.steps,
             models=dict(self.models),
+            data=dict(self.data),
+            is_module=launch.is_module,
+            program=launch.program,
+            passes_rank=launch.passes_rank,
         )
 
 

@@ -11,7 +11,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Plan:
-    #: The script's path and arguments, and the folder to run it in.
+    #: The script's path, or with `is_module` its module's name, and its arguments. Then the folder
+    #: to run it in.
     argv: list[str]
     cwd: str
     #: The run's own folder, for twins and configs. Nothing in it counts as saved by the script.
@@ -32,6 +33,15 @@ class Plan:
     steps: int = 0
     #: For each model name that gets a stand-in, the model type to use.
     models: dict[str, str] = field(default_factory=dict)
+    #: For each data set's name, a file or a form. The name ``*`` stands for all that cannot be had.
+    data: dict[str, str] = field(default_factory=dict)
+    is_module: bool = False
+    #: The program that the command line named, such as ``deepspeed`` or ``swift``.
+    program: str | None = None
+    #: Whether the script gets ``--local_rank`` as its first argument.
+    passes_rank: bool = False
+    #: Whether this run only shows if a crash also happens without ZeRO, and so must save nothing.
+    is_control: bool = False
 
     def save(self) -> str:
         """Write it where the ranks can `load` it, and return that path."""

@@ -43,21 +43,22 @@ def _verdict(run: ScriptRun) -> str:
 
 
 def _details(run: ScriptRun) -> str:
-    lines = [run.launch.failure.rstrip()] if run.launch.failure else []
-    could_not_run = run.verdict.failure and run.verdict.failure.could_not_run
-    if could_not_run and "--model" not in lines[0] and "from_pretrained" in lines[0]:
-        lines.append("For a private, gated or absent model, add --tiny --model NAME=MODEL_TYPE.")
-    for saved in run.launch.saved:
+    lines, launch = [], run.launch
+    for load in launch.loaded:
+        state = "BROKEN" if has_error(load.findings) else "whole"
+        count = f" ({plural(load.tensors, 'tensor')})" if load.tensors else ""
+        lines.append(f"{state:<7}{_short(load.name)}, as {load.action} under ZeRO-3{count}")
+        lines += [f"       {load.action} by {load.line}"] if load.line else []
+    for saved in launch.saved:
         count = "" if saved.tensors is None else f" ({plural(saved.tensors, 'tensor')})"
         lines.append(f"{_state(saved):<7}{_short(saved.path)}{count}")
-        lines += [f"       written by {saved.line}"] if saved.line else []
-        lines += [f"       {saved.problem}"] if saved.problem else []
-    findings = [each for saved in run.launch.saved for each in saved.findings]
-    if findings:
-        lines += ["", render([replace(f, path=f.path and _short(f.path)) for f in findings])]
-    if not lines:
-        lines.append("Nothing was saved. If the script saves after many steps, raise --steps.")
-    return "\n".join(lines)
+        more = [saved.line and f"written by {saved.line}", saved.problem, *saved.remarks]
+        lines += [f"       {text}" for text in more if text]
+    findings = [each for load in launch.loaded for each in load.findings]
+    findings += [each for saved in launch.saved for each in saved.findings]
+    shown = render([replace(each, path=each.path and _short(each.path)) for each in findings])
+    parts = ["\n".join(lines), shown, (launch.failure or "").rstrip(), *launch.advice]
+    return "\n\n".join(filter(None, parts)) or "It ran to its end."
 
 
 def _adaptations(runs: Sequence[ScriptRun]) -> list[str]:

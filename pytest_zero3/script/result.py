@@ -6,8 +6,9 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from pytest_zero3.script.loaded import LoadedWeights
 from pytest_zero3.script.saved import SavedWeights
-from pytest_zero3.script.verdict import Verdict, decide
+from pytest_zero3.script.verdict import Evidence, Verdict, decide
 from pytest_zero3.weights.render import render
 
 
@@ -35,13 +36,20 @@ class LaunchResult:
     #: Every set of weights that the script wrote, with its findings.
     saved: tuple[SavedWeights, ...] = field(default=(), compare=False)
     _verdict: Verdict | None = field(default=None, repr=False, compare=False)
+    #: Every twin that it loaded under ZeRO-3, with its findings.
+    loaded: tuple[LoadedWeights, ...] = field(default=(), compare=False)
+    #: Paragraphs on the cause of what went wrong or looks wrong, and on known bugs.
+    advice: tuple[str, ...] = ()
 
     def assert_sound(self) -> None:
-        """Fail unless the script ran to its end under ZeRO and saved weights, all of them whole."""
+        """Fail unless the script ran to its end under ZeRO, and what it saved and loaded is whole.
+
+        A script that trains must save something, unless it was launched with ``checks_itself``.
+        """
         __tracebackhide__ = True
         if self.failure:
             raise AssertionError(self.failure)
-        if error := (self._verdict or decide(None, self.saved, None)).error:
+        if error := (self._verdict or decide(Evidence(None, self.saved))).error:
             raise error
         if findings := [each for saved in self.saved for each in saved.findings]:
             warnings.warn(render(findings), stacklevel=2)

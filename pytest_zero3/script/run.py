@@ -5,21 +5,25 @@ from __future__ import annotations
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from pytest_zero3 import libraries
 from pytest_zero3.frameworks.engines import EngineFacts, mismatch
 from pytest_zero3.output.text import plural
-from pytest_zero3.script import ending
+from pytest_zero3.script import diagnosis, ending, loaded
+from pytest_zero3.script.advice.crashes import MERGE_FIX
+from pytest_zero3.script.advice.situation import Situation
+from pytest_zero3.script.launch import Launch
 from pytest_zero3.script.options import Options
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.result import LaunchResult, RankResult
 from pytest_zero3.script.safety.guard import Guard
 from pytest_zero3.script.safety.ledger import Ledger
 from pytest_zero3.script.saved import check_saved
-from pytest_zero3.script.verdict import Verdict, decide
+from pytest_zero3.script.verdict import Evidence, Verdict, decide
 from pytest_zero3.script.written import Writes
 from pytest_zero3.settings import Settings
 from pytest_zero3.world.launcher import Launcher
@@ -38,8 +42,7 @@ _CONFINE = "pytest_zero3.script.safety.confine"
 class Script:
     """A script, and all about its run but the world."""
 
-    #: Its path and arguments.
-    argv: Sequence[object]
+    launch: Launch
     cwd: Path
     options: Options
     #: The stack to run in. None means the installed versions.
@@ -48,6 +51,10 @@ class Script:
     #: What becomes of the output folders that it makes, so that a later run cannot resume from
     #: them: they are kept, renamed after the world, or moved to the launcher's temporary folder.
     outputs: Literal["keep", "rename", "discard"] = "keep"
+    #: What to call its runs, where a command has more than one script.
+    label: str | None = None
+    #: Whether a crash of no known cause is tried again without ZeRO. It must be a tiny run.
+    has_control: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,11 +71,13 @@ class ScriptRun:
     mismatch: str | None
     #: The old and new path of each output folder that was moved.
     moved: Mapping[Path, Path]
+    label: str | None = None
 
     @property
     def title(self) -> str:
         stage = "" if self.stage is None else f"stage {self.stage}, "
-        return stage + plural(len(self.job.ranks), "rank")
+        label = f"{self.label}, " if self.label else ""
+        return label + stage + plural(len(self.job.ranks), "rank")
 
 
 @contextlib.contextmanager
@@ -95,54 +104,103 @@ def run_script(
     output: RankOutput,
 ) -> ScriptRun:
     """Run it on ``size`` ranks. A ``stage`` replaces the one in the script's own config."""
-    folder = launcher.new_folder("script")
-    plan = script.options.plan(script.argv, script.cwd, stage, folder)
+
+    def control() -> ending.Failure | None:
+        with _planned(launcher, script, 0) as plan:
+            plan = replace(plan, is_control=True)
+            job = _run(launcher, script, plan, size, timeout, RankOutput(streamed=range(0)))
+            return ending.failure_of("", job, ())
+
+    with _planned(launcher, script, stage) as plan:
+        job = _run(launcher, script, plan, size, timeout, output)
+        return _conclude(script, plan, job, control)
+
+
+@contextlib.contextmanager
+def _planned(launcher: Launcher, script: Script, stage: int | None) -> Iterator[Plan]:
+    plan = script.options.plan(script.launch, script.cwd, stage, launcher.new_folder("script"))
     try:
-        ledger = Ledger(plan.scratch)
-        ledger.begin()
-        ledger.add(Path(plan.tmp).resolve())
-        try:
-            job = launcher.run_script(_ENTRY, _order(script, plan), size, timeout, output)
-        finally:
-            if plan.tiny:
-                Guard(ledger, plan.cwd).stamp()
-        return _conclude(script, plan, job, ledger.refusals(), folder)
+        yield plan
     finally:
         shutil.rmtree(plan.scratch, ignore_errors=True)
 
 
+def _run(
+    launcher: Launcher, script: Script, plan: Plan, size: int, timeout: float, output: RankOutput
+) -> JobResult:
+    ledger = Ledger(plan.scratch)
+    ledger.begin()
+    ledger.add(Path(plan.tmp).resolve())
+    try:
+        return launcher.run_script(_ENTRY, _order(script, plan), size, timeout, output)
+    finally:
+        if plan.tiny:
+            Guard(ledger, plan.cwd).stamp()
+
+
 def _order(script: Script, plan: Plan) -> ScriptOrder:
-    stack = script.environment
-    env = script.options.config.variables(plan.stage, Path(plan.scratch))
+    stack, launch = script.environment, script.launch
+    ours = script.options.config.variables(plan.stage, Path(plan.scratch))
+    env = (stack.variables() if stack else {}) | launch.env | ({} if launch.has_deepspeed else ours)
     return {
         "kind": "script",
         "plan": plan.save(),
-        "env": {**env, **(stack.variables() if stack else {}), **script.env},
+        "env": {**env, **script.env},
         "python": str(stack.python) if stack else None,
         "prepare": _CONFINE if plan.tiny else None,
     }
 
 
-def _conclude(
-    script: Script, plan: Plan, job: JobResult, refusals: list[str], folder: Path
-) -> ScriptRun:
-    size = len(job.ranks)
+def _situation(script: Script, plan: Plan, job: JobResult) -> Situation:
     engines = [event for event in job.ranks[0].events if event["kind"] == "engine"]
-    stage = engines[0]["stage"] if plan.stage is None and engines else plan.stage
-    facts = [EngineFacts(each["stage"], each["size"], each["partitioned"]) for each in engines]
-    problems = [mismatch(each, stage or 0, size) for each in facts]
-    unfit = problems[0] if problems and all(problems) else None
-    doubt = unfit if engines else "DeepSpeed never ran; give --config or --zero-stage"
+    stage = plan.stage
+    if stage is None and engines:  # A reference model's engine may come first, at stage 0.
+        stage = max(each["stage"] for each in engines)
+    elif stage is None and any(event["kind"] == "started" for event in job.events()):
+        stage = script.options.config.stage or None
+    return Situation(
+        script.environment.versions if script.environment else libraries.installed(),
+        stage,
+        len(job.ranks),
+        job.device,
+        engines,
+        frozenset(w for event in job.events() if event["kind"] == "traits" for w in event["words"]),
+    )
 
-    writes, moved = Writes(job, plan), {}
+
+def _mismatch(situation: Situation) -> str | None:
+    """Why none of the engines that were built counts, if so."""
+    facts = [EngineFacts(e["stage"], e["size"], e["partitioned"]) for e in situation.engines]
+    problems = [mismatch(each, situation.stage or 0, situation.size) for each in facts]
+    return problems[0] if problems and all(problems) else None
+
+
+def _conclude(
+    script: Script, plan: Plan, job: JobResult, control: Callable[[], ending.Failure | None]
+) -> ScriptRun:
+    situation, kinds = _situation(script, plan, job), {event["kind"] for event in job.events()}
+    writes, moved = Writes(plan), {}
     if script.outputs == "rename":
-        moved = writes.set_aside(f"-zero{stage}-ws{size}")
+        moved = writes.set_aside(f"-zero{situation.stage}-ws{situation.size}")
     elif script.outputs == "discard":
-        moved = writes.set_aside("", folder)
-    saved = tuple(check_saved(writes))
+        moved = writes.set_aside("", Path(plan.tmp).parent)
+    saved, loads = tuple(check_saved(writes, situation)), tuple(loaded.collect(job.ranks))
 
-    failure = ending.failure_of(Path(plan.argv[0]).name, job, refusals)
-    verdict = decide(failure, saved, doubt)
+    name = plan.argv[0] if plan.is_module else Path(plan.argv[0]).name
+    failure = ending.failure_of(name, job, Ledger(plan.scratch).refusals())
+    if failure:
+        failure = diagnosis.with_cause(failure, situation, plan)
+        if MERGE_FIX in failure.text:  # The merge did not pass in silence.
+            loads = tuple(each for each in loads if each.action != "merged")
+        # The control ends at its first save, so it tells nothing of a crash after one.
+        if script.has_control and diagnosis.needs_control(failure) and not saved:
+            failure = diagnosis.after_control(failure, control())
+    unfit, empty = _mismatch(situation), diagnosis.looks_empty(job, situation)
+    doubt = unfit if "started" in kinds else diagnosis.why_no_zero(plan, script.launch)
+    trained, checks_itself = "stepped" in kinds, script.options.checks_itself
+    evidence = Evidence(failure, saved, doubt, loads, trained, checks_itself, bool(empty))
+    verdict = decide(evidence)
+
     ranks = tuple(
         RankResult(each.rank, ending.returncode(each), each.text("stdout"), each.text("stderr"))
         for each in job.ranks
@@ -153,8 +211,12 @@ def _conclude(
         returncode=failure.returncode if failure else 0,
         failure=failure.text if failure else None,
         timed_out=bool(job.fault and job.fault.type == "Timeout"),
-        adaptations=tuple(dict.fromkeys(adaptations)),
+        adaptations=tuple(dict.fromkeys([*script.launch.notes, *adaptations])),
         saved=saved,
         _verdict=verdict,
+        loaded=loads,
+        advice=(*empty, *diagnosis.advice(evidence, situation, writes.log, plan)),
     )
-    return ScriptRun(launch, verdict, job, stage, engines, unfit, moved)
+    return ScriptRun(
+        launch, verdict, job, situation.stage, situation.engines, unfit, moved, script.label
+    )

@@ -1,26 +1,34 @@
-"""Checks every set of weights that a script wrote, against the manifest of its model."""
+"""Holds every set of weights that a script wrote to the live weights of that moment."""
 
 from __future__ import annotations
 
 import linecache
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
-from typing import NoReturn
 
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.script.written import Writes
+from pytest_zero3.script.advice import saves
+from pytest_zero3.script.advice.situation import Line, Situation
+from pytest_zero3.script.matching import Truth, truths
+from pytest_zero3.script.moments import LiveModel, read_moment
+from pytest_zero3.script.written import Writes, Written
 from pytest_zero3.weights.base import Damaged, Weights
-from pytest_zero3.weights.checker import Checker
-from pytest_zero3.weights.checkpoint import Checkpoint
+from pytest_zero3.weights.checker import Checker, CheckResult
 from pytest_zero3.weights.checks.configs import ConfigCheck
+from pytest_zero3.weights.checks.structure import check_names
+from pytest_zero3.weights.checks.values import Tolerance
 from pytest_zero3.weights.discover import SUFFIXES
-from pytest_zero3.weights.findings import Finding
+from pytest_zero3.weights.findings import Finding, finding, has_error
 from pytest_zero3.weights.formats.state_dict import NotWeights
-from pytest_zero3.weights.manifest import Manifest
-from pytest_zero3.weights.peft_names import looks_like_lora
 from pytest_zero3.weights.references import Reference
+
+#: The names of files that are meant to hold other values than the model has when they are written.
+_NOT_CURRENT = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|best|init|initial)(?![a-z])", re.I)
+_OF_VALUES = ("stale-values", "wrong-values")
 
 
 @dataclass(frozen=True)
@@ -34,50 +42,154 @@ class SavedWeights:
     findings: tuple[Finding, ...]
     #: Why it could not be judged, or None.
     problem: str | None = None
+    #: Sentences on what it was held to, and on what became of it.
+    remarks: tuple[str, ...] = ()
+    #: The functions that were running when it was written, and the program that converted it.
+    _savers: tuple[str, ...] = field(default=(), repr=False)
 
 
-def check_saved(writes: Writes) -> Iterator[SavedWeights]:
-    for found in writes.checkpoints():
-        write = writes.write_of(found)
-        reference = _reference(found, write.models) if write and write.models else None
-        # The live model knows more than a config, and an adapter's base may have been a twin.
-        configs = ConfigCheck(quick=reference is not None or found.is_adapter)
-        checker = Checker(reference, scan=True, against_config=configs)
-        result = checker.result(found, compare=True, needed=found.is_standard)
-        is_guess = found.path.is_file() and found.path.suffix not in (*SUFFIXES, ".json")
-        if result and not (result.error and is_guess):
-            line = _describe(*write.line) if write and write.line else None
-            problem = str(result.error) if result.error else None
-            yield SavedWeights(found.path, line, result.tensors, tuple(result.findings), problem)
-
-
-def _describe(filename: str, number: int) -> str:
+def describe_line(line: Line | None) -> str | None:
+    if not line:
+        return None
+    filename, number = line
     name = filename.removeprefix(os.getcwd() + os.sep)
     linecache.checkcache(filename)
     return f"{name}:{number}: {linecache.getline(filename, number).strip()}"
 
 
-def _no_values(name: str) -> NoReturn:
-    raise KeyError(name)
+def check_saved(writes: Writes, situation: Situation) -> list[SavedWeights]:
+    sets, read = list(writes.sets()), lru_cache(maxsize=4)(read_moment)
+    raw = [each.write.moment for each in sets if each.found.is_raw and each.write]
+    judged = []
+    for each in sets:
+        moments = [each.write.moment] if each.write else []
+        if each.write and each.write.source == "ranks":
+            moments = raw[::-1]
+        if result := _check(each, [model for file in moments if file for model in read(file)]):
+            judged.append((each, *result))
+    whole = {
+        w.path for w, r, _ in judged if w.write and not (w.write.rank or has_error(r.findings))
+    }
+    found = [
+        _conclude(each, result, basis, situation, each.path in whole)
+        for each, result, basis in judged
+    ]
+    return found + _declined(writes, sets, situation)
 
 
-def _reference(found: Checkpoint, models: list[Manifest]) -> Reference | None:
-    """The live model that these weights are from, where their names leave no doubt of that."""
+def _conclude(
+    written: Written, result: CheckResult, basis: str, situation: Situation, rank_0_is_whole: bool
+) -> SavedWeights:
+    write, kept, remarks = written.write, written.kept, [basis]
+    findings = [
+        saves.fitted(each, write, situation, rank_0_is_whole=rank_0_is_whole)
+        for each in result.findings
+    ]
+    if kept and write:
+        copies, folder = str(kept.copies), str(next(iter(kept.writes)).parent)
+        findings = [replace(f, path=f.path and f.path.replace(copies, folder)) for f in findings]
+        if kept.fate == "replaced" and kept.rank != write.rank and not written.found.is_raw:
+            remarks.append(
+                f"this is what rank {write.rank} wrote, and rank {kept.rank} wrote the same file; "
+                "in a real run the two race, so write it on rank 0 only"
+            )
+        else:
+            remarks.append(f"judged before the script {kept.fate} it")
+    savers = (
+        [*write.callers, *(["zero_to_fp32"] if write.source == "ranks" else [])] if write else []
+    )
+    return SavedWeights(
+        written.path,
+        describe_line(write.line if write else None),
+        result.tensors,
+        tuple(findings),
+        str(result.error) if result.error else None,
+        tuple(filter(None, remarks)),
+        tuple(savers),
+    )
+
+
+def _check(written: Written, models: list[LiveModel]) -> tuple[CheckResult, str] | None:
+    """The result, and what it rests on. None for a file that holds no weights."""
+    found = written.found
     try:
-        saved = set() if found.is_raw else set(found.read())
-    except (Damaged, NotWeights, Zero3Error):  # Reported when it is judged.
+        saved = found.read()
+        candidates = truths(found, saved, models) if saved else []
+    except (Damaged, NotWeights, Zero3Error):  # The checker reports it.
+        candidates = []
+    results = []
+    for truth in candidates:
+        results.append(_against(written, saved, truth))
+        if not has_error(results[-1][0].findings):
+            return results[-1]
+    if results:
+        return results[0]
+    # An adapter's base may have been a twin, so its name tells nothing.
+    checker = Checker(scan=True, against_config=ConfigCheck(quick=found.is_adapter))
+    result = checker.result(found, compare=True, needed=found.is_standard)
+    is_guess = found.path.is_file() and found.path.suffix not in (*SUFFIXES, ".json")
+    if not result or (result.error and is_guess):
         return None
-    fitting = [each for each in models if saved and saved <= each.specs.keys()]
-    # A student and its teacher may have the same names.
-    if not fitting or any(each.specs != fitting[0].specs for each in fitting):
-        return None
-    model = fitting[0]
-    absent = {name for name in model.specs if not saved.intersection(model.ties.get(name, [name]))}
-    whole = Weights("snapshot", model.specs, _no_values, ties=model.ties)
-    # A part saved on purpose, under a name of its own, is held to the shapes alone.
-    if not found.is_standard and absent.difference(model.buffers):
-        return Reference(replace(whole, optional=frozenset(model.specs)))
-    # A model may be saved without its adapters.
-    adapters = {key for keys in model.adapters.values() for key in keys.own}
-    adapters.update(filter(looks_like_lora, absent))
-    return Reference(replace(whole, optional=frozenset([*model.ignored_on_save, *adapters])))
+    basis = "values were not compared, as no live model is known to be its source"
+    return result, "" if result.error or has_error(result.findings) else basis
+
+
+def _against(written: Written, saved: Weights, truth: Truth) -> tuple[CheckResult, str]:
+    found, has_values = written.found, truth.has_values_for(saved)
+    reference = Reference(truth.weights, {"own": truth.weights} if found.is_adapter else {})
+    tolerance = Tolerance() if has_values else None
+    # The live model knows more than a config.
+    checker = Checker(reference, tolerance, scan=True, against_config=ConfigCheck(quick=True))
+    result = checker.result(found, "own" if found.is_adapter else None, compare=True, needed=True)
+    assert result
+    codes = {each.code for each in result.findings}
+    if found.is_standard and "missing-keys" not in codes:
+        result.findings += [
+            replace(each, path=str(found.path))
+            for each in check_names(saved)
+            if each.code not in codes
+        ]
+    lenient = set(_OF_VALUES if _NOT_CURRENT.search(_own_name(written)) else ())
+    # A state-dict hook or the script may add keys, and loading passes over them.
+    if truth.model.has_extras or found.is_raw or not found.is_standard:
+        result.findings = [each for each in result.findings if each.code != "unexpected-keys"]
+    result.findings = [
+        replace(each, severity="warning") if each.code in {*lenient, "unexpected-keys"} else each
+        for each in result.findings
+    ]
+    if has_error(result.findings):
+        return result, ""
+    if not has_values:
+        return (
+            result,
+            f"it has the live keys and shapes; values were not compared, as {truth.model.gap}",
+        )
+    if any(each.code in _OF_VALUES for each in result.findings):
+        return result, "its values are not the live ones, but its name says that they need not be"
+    unmoved = ", which training had not changed, so a stale copy would pass too"
+    return result, f"it equals the live weights{unmoved if truth.model.is_unmoved else ''}"
+
+
+def _own_name(written: Written) -> str:
+    """The part of the path that the script chose."""
+    return written.path.parent.name if written.found.is_standard else written.path.name
+
+
+def _declined(writes: Writes, sets: Sequence[Written], situation: Situation) -> list[SavedWeights]:
+    """The exports that were asked for and never written, where no rank files took their place."""
+    folders = {each.path.parent for each in sets if each.found.is_raw}
+    return [
+        SavedWeights(path, describe_line(write.line), None, (_unwritten(path, situation),))
+        for path, write in writes.log.declined.items()
+        if path.parent not in folders and "save_16bit_model" in write.callers and not path.exists()
+    ]
+
+
+def _unwritten(path: Path, situation: Situation) -> Finding:
+    return finding(
+        "nothing-saved",
+        "save_16bit_model returned False, and wrote nothing",
+        path=path,
+        cause="at stage 3 it saves only if the config allows it to gather",
+        fix=situation.set_flag,
+    )

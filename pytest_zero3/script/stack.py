@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import datetime
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +14,13 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from pytest_zero3 import libraries
 from pytest_zero3.configs import pasted
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.script import versions
-from pytest_zero3.stacks import distributions, files, index
+from pytest_zero3.script.command import Command
+from pytest_zero3.script.needs import FRAMEWORKS, Needs
+from pytest_zero3.stacks import files, index
 from pytest_zero3.stacks.cache import Cache
 from pytest_zero3.stacks.environment import Builder, Environment
 from pytest_zero3.stacks.spec import (
@@ -59,6 +62,9 @@ _FLOORS = {
     "lightning": _Floor(Version("2.2"), Version("2.2.0"), datetime.date(2024, 2, 8)),
     "bitsandbytes": _Floor(Version("0.48"), Version("0.48.2"), datetime.date(2025, 10, 29)),
 }
+#: The libraries whose versions a report is about. The pins of any others may give way.
+_CORE = {*libraries.LIBRARIES, "pytorch-lightning", "lightning-fabric", *FRAMEWORKS}
+_BUILT_FOR_ONE_TORCH = {"torchvision", "torchaudio"}
 #: What these need for training, although they do not require it.
 _COMPANIONS = {"transformers": "accelerate"}
 
@@ -68,17 +74,24 @@ def built(
     name: str | None,
     report: Path | None,
     requirements: Sequence[str],
-    script: Path,
+    posted: Command,
+    cwd: Path,
     say: Callable[[str], None],
     status: Callable[[str], None] = lambda text: None,
-) -> Iterator[Environment]:
-    """The environment for ``--stack``, ``--versions`` and ``--with``, held in the cache."""
+) -> Iterator[Environment | None]:
+    """The environment for ``--stack``, ``--versions`` and ``--with``, held in the cache.
+
+    It is None where the installed versions will do.
+    """
+    is_here = posted.package not in FRAMEWORKS or libraries.version(posted.package or "")
+    if is_here and not (name or report or requirements):
+        yield None
+        return
     overrides = parse_overrides([requirements] if isinstance(requirements, str) else requirements)
     with Cache() as cache:
         builder = Builder(cache, status)
-        environment = builder.build(
-            choose(name, report, overrides, script, builder, say), overrides
-        )
+        stack = choose(name, report, overrides, Needs.of(posted, cwd), builder, say)
+        environment = builder.build(stack, overrides)
         for note in environment.notes():
             say(note)
         yield environment
@@ -88,7 +101,7 @@ def choose(
     name: str | None,
     report: Path | None,
     overrides: Sequence[Override],
-    script: Path | None,
+    needs: Needs,
     builder: Builder,
     say: Callable[[str], None],
 ) -> Stack:
@@ -97,48 +110,96 @@ def choose(
     if len(stacks) > 1:
         raise Zero3Error(f"--stack {name} has {len(stacks)} stacks; name just one")
     base = stacks[0]
-    if report is None:
-        return base
-    source = script.read_bytes() if script else b""
-    found = versions.read(pasted.read(report))
-    imports = _imported_packages(source, found)
-    wanted = {*versions.KNOWN, *imports}
-    for line in describe(report, found, wanted):
-        say(line)
+    found = versions.read(pasted.read(report) if report else "")
+    imports = needs.packages(found)
+    wanted = {*versions.KNOWN, *imports} - (FRAMEWORKS - imports)
     # --with overrides the report, also where the report's own version cannot be installed.
     replaced = {
-        canonicalize_name(o.target.name) for o in overrides if isinstance(o.target, Requirement)
+        canonicalize_name(o.target.name): o.target
+        for o in overrides
+        if isinstance(o.target, Requirement)
     }
-    pins, dates = _pins(report, found, wanted - replaced, say)
+    pins: dict[str, Pin] = {}
+    dates: list[datetime.date] = []
+    if report:
+        for line in describe(report, found, wanted):
+            say(line)
+        pins, dates = _pins(report, found, wanted - replaced.keys(), say)
+    for framework in sorted(imports & FRAMEWORKS - pins.keys()):
+        # It has narrow bounds on the other libraries, so they are resolved together with it.
+        if pins or name or framework in replaced or not libraries.version(framework):
+            wish = replaced.get(canonicalize_name(framework)) or Requirement(framework)
+            pins[framework] = Pin(wish, framework)
+            if wish.specifier or not (dates or base.date):
+                dates += filter(None, [_newest(wish).date])
     if not pins:
-        say(f"no version in {report} can be used, so the stack is '{base.name}'")
+        if report:
+            say(f"no version in {report} can be used, so the stack is '{base.name}'")
         return base
+    source = str(report or " and ".join(pins))
     gaps = {*imports, *(_COMPANIONS[each] for each in {*imports, *pins} & _COMPANIONS.keys())}
-    if b"BitsAndBytesConfig" in source:
-        gaps.add("bitsandbytes")
     date = base.date or max(dates, default=None)
     kept = {pin.name: pin for pin in base.pins}
     for gap in sorted(({"deepspeed"} | gaps) - _UNUSABLE - pins.keys() - kept.keys()):
         floor = _FLOORS.get(gap)
-        wish = f"{gap}=={floor.replacement}" if floor and date and date < floor.day else gap
-        kept[gap] = Pin(Requirement(wish), f"{report}: {gap}")
-    stack = Stack(
-        report.name, tuple((kept | pins).values()), date, base.without, source=str(report)
-    )
-    try:
-        builder.base(stack)
-    except NetworkError:
-        raise
-    except BuildError as error:
-        if not date or date >= _FLOORS["deepspeed"].day:
-            raise BuildError(
-                f"{error}\nreplace a version with --with NAME==VERSION", error.log
-            ) from None
-        # What deepspeed needs may not have existed yet.
-        stack = replace(stack, date=_FLOORS["deepspeed"].day)
+        text = f"{gap}=={floor.replacement}" if floor and date and date < floor.day else gap
+        kept[gap] = Pin(Requirement(text), f"{source}: {gap}")
+    without = base.without | (_BUILT_FOR_ONE_TORCH if pins.keys() & FRAMEWORKS else set())
+    stack = Stack(Path(source).name, tuple((kept | pins).values()), date, without, source=source)
+    loose = {n for n in pins if n not in _CORE or (n in found.first and _is_from_git(found, n))}
+    stack = _workable(stack, loose, builder, say)
     if stack.date:
         say(f"the gaps are filled as of {stack.date}")
     return stack
+
+
+def _is_from_git(found: versions.Versions, name: str) -> bool:
+    return found.first[name].version.is_devrelease
+
+
+def _newest(requirement: Requirement) -> index.Release:
+    fitting = [
+        each
+        for each in index.releases(requirement.name)
+        if each.version in requirement.specifier and not (each.yanked or each.version.is_prerelease)
+    ]
+    return fitting[-1] if fitting else index.earliest(requirement)
+
+
+def _workable(stack: Stack, loose: set[str], builder: Builder, say: Callable[[str], None]) -> Stack:
+    """Let the date and the ``loose`` pins give way, as far as is needed for a set that resolves."""
+    exact = {pin.name: pin for pin in stack.pins}
+    # What a replacement needs may not have existed yet.
+    days = sorted({floor.day for name, floor in _FLOORS.items() if name in exact})
+    raised: list[str] = []
+    while True:
+        try:
+            environment = builder.base(stack)
+            break
+        except NetworkError:
+            raise
+        except BuildError as error:
+            named = {canonicalize_name(word) for word in re.findall(r"[\w-]+", str(error))}
+            blamed = sorted(loose.intersection(named).difference(raised))
+            later = [day for day in days if stack.date and day > stack.date]
+            if not (blamed or later):
+                tried = f", even with later {', '.join(raised)}" if raised else ""
+                raise BuildError(
+                    f"no set of these versions works together{tried}: {error}\n"
+                    "replace a version with --with NAME==VERSION",
+                    error.log,
+                ) from None
+            raised += blamed
+            pins = tuple(_at_least(pin) if pin.name in blamed else pin for pin in stack.pins)
+            stack = replace(stack, pins=pins, date=stack.date if blamed else later[0])
+    for name in raised:
+        if (used := environment.versions[name]) not in exact[name].requirement.specifier:
+            say(f"{exact[name].requirement} does not fit the rest, so {used} is used")
+    return stack
+
+
+def _at_least(pin: Pin) -> Pin:
+    return replace(pin, requirement=Requirement(str(pin.requirement).replace("==", ">=")))
 
 
 def describe(report: Path, found: versions.Versions, wanted: set[str]) -> list[str]:
@@ -195,24 +256,3 @@ def _release(name: str, version: Version) -> index.Release:
     if version.is_devrelease and earlier:
         return earlier[-1]
     return index.earliest(Requirement(f"{name}=={version}{'.*' * (len(version.release) == 2)}"))
-
-
-def _imported_packages(source: bytes, found: versions.Versions) -> set[str]:
-    """The packages that a script imports, of those that are known, installed or listed.
-
-    A guess from a module's name could install a stranger's package.
-    """
-    try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError):  # Running it gives the better message.
-        return set()
-    modules = {alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names}
-    modules |= {n.module or "" for n in nodes if isinstance(n, ast.ImportFrom) and not n.level}
-    tops = {module.partition(".")[0] for module in modules}
-    named = {canonicalize_name(top) for top in tops} & {*versions.KNOWN, *found.first}
-    installed = distributions.installed_here()
-    installed.pop(distributions.PLUGIN, None)
-    return {
-        *named,
-        *(name for name, each in installed.items() if tops.intersection(each.modules())),
-    }

@@ -8,9 +8,29 @@ from dataclasses import dataclass
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.output.status import Status
 from pytest_zero3.script.ending import Failure
+from pytest_zero3.script.loaded import LoadedWeights
 from pytest_zero3.script.saved import SavedWeights
 from pytest_zero3.weights import WeightsError
 from pytest_zero3.weights.findings import finding, has_error
+
+#: What a rank leaves behind when it is ended in the middle of a save.
+_CUT_SHORT = {"damaged-file", "missing-file", "index-mismatch"}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that a verdict rests on."""
+
+    failure: Failure | None
+    saved: Sequence[SavedWeights]
+    #: Why whole weights would prove nothing about ZeRO, if so.
+    doubt: str | None = None
+    loaded: Sequence[LoadedWeights] = ()
+    trained: bool = False
+    #: Whether the user said that the script's exit status is a verdict.
+    checks_itself: bool = False
+    #: Whether it showed placeholders, for which there is an explanation.
+    looks_empty: bool = False
 
 
 @dataclass(frozen=True)
@@ -20,28 +40,55 @@ class Verdict:
     summary: str
     #: What ``assert_sound`` raises. None only for a sound run.
     error: Exception | None = None
-    #: Where the script did not run to its end, why.
+    #: Where the verdict is that the script did not run to its end, why.
     failure: Failure | None = None
 
 
-def decide(failure: Failure | None, saved: Sequence[SavedWeights], doubt: str | None) -> Verdict:
-    """Reach the verdict. ``doubt`` is why whole weights would prove nothing about ZeRO, if so."""
+def decide(evidence: Evidence) -> Verdict:
+    failure, saved = evidence.failure, evidence.saved
+    if failure and not failure.excuse:
+        summary = {"Timeout": "the script hung"}.get(failure.type, "the script crashed")
+        if evidence.checks_itself and failure.type in ("AssertionError", "WeightsError"):
+            summary = "the script's own check failed"
+        return Verdict(Status.FAULT, summary, AssertionError(failure.text), failure)
+    if not (failure and failure.was_stopped) and (broken := _broken(evidence)):
+        return broken
     if failure:
-        error = AssertionError(failure.text)
-        if failure.could_not_run:
-            return Verdict(Status.NO_VERDICT, "the script could not be run", error, failure)
-        summary = "the script hung" if failure.type == "Timeout" else "the script crashed"
-        return Verdict(Status.FAULT, summary, error, failure)
-    if broken := sum(has_error(each.findings) for each in saved):
-        findings = [found for each in saved for found in each.findings]
-        summary = f"{broken} of {len(saved)} saved sets of weights broken"
-        return Verdict(Status.FAULT, summary, WeightsError(findings))
-    if not saved:
-        nothing = WeightsError([finding("nothing-saved", "the script saved no weights")])
-        return Verdict(Status.NO_VERDICT, "nothing was saved", nothing)
+        return Verdict(
+            Status.NO_VERDICT, str(failure.excuse), AssertionError(failure.text), failure
+        )
     if problem := next((each.problem for each in saved if each.problem), None):
         summary = "some of what was saved cannot be read"
         return Verdict(Status.NO_VERDICT, summary, Zero3Error(problem))
-    if doubt:
-        return Verdict(Status.NO_VERDICT, doubt, Zero3Error(f"no verdict: {doubt}"))
-    return Verdict(Status.SOUND, "all that was saved is whole")
+    only_loads = evidence.loaded and not (evidence.trained or saved)
+    if not (saved or evidence.checks_itself or only_loads):
+        nothing = WeightsError([finding("nothing-saved", "the script saved no weights")])
+        expected = ", and what looks empty is only partitioned" if evidence.looks_empty else ""
+        doubt = f"; {evidence.doubt}" if evidence.doubt else ""
+        return Verdict(Status.NO_VERDICT, f"nothing was saved{expected}{doubt}", nothing)
+    if evidence.doubt:
+        return Verdict(
+            Status.NO_VERDICT, evidence.doubt, Zero3Error(f"no verdict: {evidence.doubt}")
+        )
+    passed = ["the script's own checks passed"] if evidence.checks_itself else []
+    if saved:
+        passed.append("all that was saved is whole")
+    elif only_loads:
+        passed.append("all that was loaded is whole, and nothing was trained or saved")
+    return Verdict(Status.SOUND, ", and ".join(passed))
+
+
+def _broken(evidence: Evidence) -> Verdict | None:
+    saved = [
+        each
+        for each in evidence.saved
+        if has_error(f for f in each.findings if not (evidence.failure and f.code in _CUT_SHORT))
+    ]
+    wrong = [each for each in evidence.loaded if has_error(each.findings)]
+    parts = [f"{each.name} was {each.action} wrongly" for each in wrong]
+    if saved:
+        parts.append(f"{len(saved)} of {len(evidence.saved)} saved sets of weights broken")
+    findings = [found for each in wrong for found in each.findings]
+    findings += [found for each in evidence.saved for found in each.findings]
+    summary = "; ".join(dict.fromkeys(parts))
+    return Verdict(Status.FAULT, summary, WeightsError(findings)) if parts else None

@@ -14,9 +14,9 @@ from packaging.version import InvalidVersion, Version
 KNOWN = (
     *("deepspeed", "transformers", "accelerate", "peft", "trl", "datasets", "bitsandbytes"),
     *("pytorch-lightning", "lightning-fabric", "lightning", "tokenizers", "safetensors"),
-    *("huggingface-hub", "torch"),
+    *("huggingface-hub", "torch", "llamafactory", "ms-swift"),
 )
-_ALIASES = {"pytorch": "torch"}
+_ALIASES = {"pytorch": "torch", "llama-factory": "llamafactory", "swift": "ms-swift"}
 _VERSION = r"v?(\d+(?:\.\d+)+(?:\.?(?:a|b|rc|dev|post)\d*)*)(?:\+[\w.]+)?"
 _NAMES = "|".join(name.replace("-", "[-_ ]") for name in (*KNOWN, *_ALIASES))
 _IN_PROSE = re.compile(

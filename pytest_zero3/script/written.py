@@ -1,4 +1,4 @@
-"""The weights files that a script wrote, and the folders that it made for them."""
+"""The sets of weights that a script wrote, and the folders that it made for them."""
 
 from __future__ import annotations
 
@@ -6,66 +6,66 @@ import contextlib
 import os
 import re
 import shutil
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.script.plan import Plan
-from pytest_zero3.weights.checkpoint import Checkpoint
+from pytest_zero3.script.save_log import Kept, SaveLog, Write
+from pytest_zero3.weights.checkpoint import INDEX, Checkpoint
 from pytest_zero3.weights.discover import SUFFIXES, discover, may_be_weights
-from pytest_zero3.weights.formats.sharded import read_file
-from pytest_zero3.weights.manifest import Manifest
-from pytest_zero3.world.records import JobResult
+from pytest_zero3.weights.formats.rank_files import RANK_FILE
+from pytest_zero3.weights.formats.sharded import SHARD, read_file
 
 _ACCELERATE_STATE = re.compile(r"(random_states|custom_checkpoint)_\d+\.pkl")
 
 
 @dataclass(frozen=True)
-class Write:
-    #: The script's file and line number.
-    line: tuple[str, int] | None
-    #: The models in training at that moment.
-    models: list[Manifest]
+class Written:
+    """One set of weights to judge."""
+
+    found: Checkpoint
+    #: Where the script put it. For a set that it destroyed, `found` is a copy elsewhere.
+    path: Path
+    write: Write | None
+    kept: Kept | None = None
+
+
+def _sets_at(path: Path) -> list[Checkpoint]:
+    if _ACCELERATE_STATE.fullmatch(path.name):
+        return []
+    if path.is_file() and path.suffix not in SUFFIXES:  # torch.save takes any name
+        return [Checkpoint(path, read_file)]
+    with contextlib.suppress(Zero3Error):
+        if path.is_dir() or may_be_weights(path):
+            return discover(path)
+    return []
+
+
+def _write_of(path: Path, writes: Mapping[Path, Write]) -> Write | None:
+    """The write that made these weights. For an index or rank files, that of one of its files."""
+    if path in writes:
+        return writes[path]
+    folder, pattern = (path.parent, SHARD) if INDEX.fullmatch(path.name) else (path, RANK_FILE)
+    parts = [w for p, w in writes.items() if p.parent == folder and pattern.fullmatch(p.name)]
+    above = [write for place, write in writes.items() if path.is_relative_to(place)]
+    return min(parts or above, key=lambda write: write.rank, default=None)
 
 
 class Writes:
-    """What a script wrote, put together from the events of its ranks."""
+    """What a script wrote, once its world has ended."""
 
-    def __init__(self, result: JobResult, plan: Plan) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._tmp = Path(plan.tmp)
-        self._writes: dict[Path, Write] = {}
-        self._made = {self._tmp}
-        moves = []
-        for record in result.ranks:
-            models: list[Manifest] = []
-            for event in record.events:
-                if event["kind"] == "models":
-                    models = list(map(Manifest.from_json, event["manifests"]))
-                elif event["kind"] == "wrote":
-                    self._writes[Path(event["path"])] = Write(event["line"], models)
-                elif event["kind"] == "ran":
-                    for path in map(Path, event["paths"]):
-                        self._writes.setdefault(path, Write(event["line"], []))
-                        self._made.add(path)
-                elif event["kind"] == "made":
-                    self._made.add(Path(event["folder"]))
-                elif event["kind"] == "moved":
-                    moves.append((Path(event["source"]), Path(event["target"])))
-        for source, target in moves:
-            self._move(source, target)
-        self._writes = {p: w for p, w in self._writes.items() if plan.is_fresh(p)}
-
-    def _move(self, source: Path, target: Path) -> None:
-        def moved(path: Path) -> Path:
-            return target / path.relative_to(source) if path.is_relative_to(source) else path
-
-        self._writes = {moved(path): write for path, write in self._writes.items()}
-        self._made = set(map(moved, self._made))
+        with SaveLog(plan.scratch).held() as self.log:
+            self.log.made.add(self._tmp)
+            self.log.writes = {p: w for p, w in self.log.writes.items() if plan.is_fresh(p)}
 
     def new_folders(self) -> list[Path]:
         """The outermost folders that the script made, of those that it wrote weights into."""
-        chains = ([*reversed(path.parents), path] for path in self._writes)
-        tops = (next((each for each in chain if each in self._made), None) for chain in chains)
+        chains = ([*reversed(path.parents), path] for path in self.log.writes)
+        tops = (next((each for each in chain if each in self.log.made), None) for chain in chains)
         return [top for top in dict.fromkeys(tops) if top and top.is_dir()]
 
     def set_aside(self, suffix: str, into: Path | None = None) -> dict[Path, Path]:
@@ -80,25 +80,20 @@ class Writes:
                 )
                 moves[folder] = next(place for place in places if not os.path.lexists(place))
                 shutil.move(folder, moves[folder])
-                self._move(folder, moves[folder])
+                self.log.follow(folder, moves[folder])
         return moves
 
-    def checkpoints(self) -> list[Checkpoint]:
-        found: list[Checkpoint] = []
-        for path in [*self.new_folders(), *self._writes]:
-            if _ACCELERATE_STATE.fullmatch(path.name):
-                continue
-            if path.is_file() and path.suffix not in SUFFIXES:  # torch.save takes any name
-                found += [] if path in self._made else [Checkpoint(path, read_file)]
-            elif path.is_dir() or may_be_weights(path):
-                with contextlib.suppress(Zero3Error):
-                    found += discover(path)
+    def sets(self) -> Iterator[Written]:
+        """Those that the script destroyed, and then those that are left."""
+        for kept in self.log.kept:
+            first = next(iter(kept.writes))
+            for copy in _sets_at(kept.copies / first.name) if kept.copies else ():
+                path = first.parent if copy.is_raw else first.with_name(copy.path.name)
+                yield Written(copy, path, _write_of(path, kept.writes), kept)
+        # Another program may have written anything at all to a path that it was given.
+        files = [p for p in self.log.writes if p not in self.log.made or p.suffix in SUFFIXES]
+        found = (each for path in [*self.new_folders(), *files] for each in _sets_at(path))
         # The hub's cache may be inside an output folder.
-        own = (each for each in found if "/models--" not in str(each.path))
-        return list({each.path: each for each in own}.values())
-
-    def write_of(self, found: Checkpoint) -> Write | None:
-        """The write that made these weights. For an index or rank files, that of a file nearby."""
-        near = (w for p, w in self._writes.items() if p.parent == found.folder)
-        above = (w for p, w in self._writes.items() if found.path.is_relative_to(p))
-        return self._writes.get(found.path) or next(near, None) or next(above, None)
+        own = {each.path: each for each in found if "/models--" not in str(each.path)}
+        for path, each in own.items():
+            yield Written(each, path, _write_of(path, self.log.writes))

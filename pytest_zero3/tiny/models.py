@@ -39,7 +39,19 @@ def _usual_head(model_type: str) -> str:
     return next((head for head in tables if model_type in getattr(auto, tables[head])), "none")
 
 
-def small_config(model_type: str, overrides: dict[str, Any]) -> Any:
+def usual_class(config: Any) -> str | None:
+    """The name of the class that a published model with this config is saved from."""
+    from transformers.models.auto import modeling_auto as auto
+
+    has_vision = getattr(config, "vision_config", None) is not None
+    tasks = [*(["IMAGE_TEXT_TO_TEXT"] if has_vision else []), *(t for _, t in _HEADS.values() if t)]
+    tables = [*(f"MODEL_FOR_{task}_MAPPING_NAMES" for task in tasks), "MODEL_MAPPING_NAMES"]
+    names = (getattr(auto, table, {}).get(config.model_type) for table in tables)
+    return next((name for name in names if isinstance(name, str)), None)
+
+
+def small_config(model_type: str, overrides: dict[str, Any], *, even: bool = False) -> Any:
+    """With ``even``, no width is odd. Quantization needs that, as it packs values in pairs."""
     __tracebackhide__ = True
     import transformers
 
@@ -53,6 +65,7 @@ def small_config(model_type: str, overrides: dict[str, Any]) -> Any:
     odd = model_type in _ODD or (
         model_type in _ODD_WITH_HEAD_SIZE and libraries.satisfied("transformers>=4.48")
     )
+    odd = odd and not even
     overrides = {cls.attribute_map.get(name, name): value for name, value in overrides.items()}
     values = Shrinker(cls(**REQUIRED.get(model_type, {})), odd).values(overrides)
     if odd and model_type in _ODD_WITH_HEAD_SIZE:

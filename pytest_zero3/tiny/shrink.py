@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from typing import Any
 
 from pytest_zero3.tiny.sizes import HEAD_COUNT, HEAD_SIZE, HEADS, LAYER_COUNT, LAYERS, SIZES
@@ -45,6 +46,17 @@ def shrink(given: Values, inherited: Values | None = None) -> Values:
     _keep_unlike_layers(small, _first(whole, f"{LAYERS} depth"))
     _fit_rotary(small)
     return small
+
+
+def at_full_width(real: Values, small: Values) -> Values:
+    """The real config with only the layers of the small one, so that its model is quick to build."""
+    wide = {key: value for key, value in real.items() if key != "quantization_config"}
+    for key, value in small.items():
+        if key.endswith("_config") and isinstance(value, dict) and "layer" not in key:
+            wide[key] = at_full_width(real.get(key) or {}, value)
+        elif re.search(r"layer|^depth$|first_k_dense|^model_type$", key):
+            wide[key] = value
+    return wide
 
 
 def _keep_unlike_layers(small: Values, count: object) -> None:

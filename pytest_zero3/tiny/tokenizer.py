@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import string
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pytest_zero3 import libraries
@@ -18,20 +19,26 @@ _CHAT_TEMPLATE = (
 
 
 def build_tokenizer() -> Any:
+    return tokenizer_with((), {})
+
+
+def tokenizer_with(markers: Sequence[str], options: Mapping[str, Any]) -> Any:
+    """``markers`` are further special tokens. ``options`` are those of ``from_pretrained``."""
     libraries.require("tiny_tokenizer", "transformers")
     from tokenizers import Tokenizer, decoders, models
     from transformers import PreTrainedTokenizerFast
 
-    ids = {token: index for index, token in enumerate(VOCABULARY)}
+    ids = {token: index for index, token in enumerate([*VOCABULARY, *markers])}
     backend = Tokenizer(models.BPE(ids, merges=[], unk_token=VOCABULARY[UNK]))
     backend.decoder = decoders.Fuse()
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        pad_token=VOCABULARY[PAD],
-        eos_token=VOCABULARY[EOS],
-        bos_token=VOCABULARY[BOS],
-        unk_token=VOCABULARY[UNK],
-        chat_template=_CHAT_TEMPLATE,
-        model_input_names=["input_ids", "attention_mask"],
-        model_max_length=128,
-    )
+    backend.add_special_tokens(list(markers))
+    defaults = {
+        "pad_token": VOCABULARY[PAD],
+        "eos_token": VOCABULARY[EOS],
+        "bos_token": VOCABULARY[BOS],
+        "unk_token": VOCABULARY[UNK],
+        "chat_template": _CHAT_TEMPLATE,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": 128,
+    }
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **{**defaults, **options})

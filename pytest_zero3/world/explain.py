@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,9 +13,43 @@ from pytest_zero3.world.messages import INTERVAL
 from pytest_zero3.world.processes import describe_exit
 from pytest_zero3.world.records import Fault, RankRecord, name_ranks
 
-ONE_SIDED_ADVICE = (
-    "This is what a save or a gather under `if rank == 0:` does. Under ZeRO-3 these are "
-    "collectives: call them on every rank, and guard only the writing of the file."
+#: Why ranks part ways, by a pattern for a ``file function`` line of a waiting rank's stack. The
+#: first that fits any of them is taken.
+_ONE_SIDED = [
+    (
+        r" (save\w*|_save\w*|get_state_dict|_zero3_consolidated_16bit_state_dict|snapshot)$",
+        "This is what a save or a gather under `if rank == 0:` does. Under ZeRO-3 these are "
+        "collectives: call them on every rank, and guard only the writing of the file.",
+    ),
+    (
+        r" (_post_init_method|from_pretrained|_?from_config|_zero_init_param)$",
+        "Under zero.Init, building or loading a model is a collective. Do it on every rank at the "
+        "same time: not inside main_process_first, between barriers, or under `if rank == 0:`.",
+    ),
+    (
+        r" (load_checkpoint|load_state|_?load_from_checkpoint)$",
+        "Loading a DeepSpeed checkpoint is a collective. Call it on every rank.",
+    ),
+    (
+        r"generation/utils\.py generate$",
+        "Under ZeRO-3 each forward pass of generate() is a collective. Call it on every rank, "
+        "as often on each, and with synced_gpus=True.",
+    ),
+    (
+        r"/deepspeed/\S+ (\w*forward\w*|\w*backward\w*|step)$",
+        "Under ZeRO each backward pass and step is a collective, and at stage 3 so is each "
+        "module's forward. Every rank must run the same modules, in the same order and as often: "
+        "look for an evaluation on one rank, unequal numbers of batches, or a branch on the data.",
+    ),
+    (
+        r"/deepspeed/\S+ (__enter__|__exit__|all_gather|safe_get_\w+)$",
+        "This is what a gather under `if rank == 0:` does. Enter GatheredParameters on every "
+        "rank, with the same parameters, and guard only what is done inside it.",
+    ),
+]
+_UNMATCHED = (
+    "Every rank must enter the same collectives in the same order. Look for one under "
+    "`if rank == 0:`, or after an early exit."
 )
 
 _HARNESS = (
@@ -70,6 +105,13 @@ def fold(records: Iterable[RankRecord], describe: Callable[[RankRecord], str]) -
     return [f"{name_ranks(ranks)}: {text}" for text, ranks in groups.items()]
 
 
+def one_sided_advice(stacks: list[list[Any]]) -> str:
+    """Say why ranks with these stacks wait for one that does not come."""
+    frames = "\n".join(f"{frame[0]} {frame[2]}" for stack in stacks for frame in stack)
+    fitting = (text for pattern, text in _ONE_SIDED if re.search(pattern, frames, re.MULTILINE))
+    return next(fitting, _UNMATCHED)
+
+
 def hang(ranks: list[RankRecord], timeout: float | None, now: float) -> Fault:
     """Describe a deadlock or, where ``timeout`` is given, a missed deadline."""
     finished = [record.rank for record in ranks if record.over]
@@ -84,7 +126,7 @@ def hang(ranks: list[RankRecord], timeout: float | None, now: float) -> Fault:
     else:
         headline = "deadlock: the ranks wait in different collectives"
     if timeout is None or (all_wait and len(positions) > 1):
-        advice = ONE_SIDED_ADVICE
+        advice = one_sided_advice([record.beat["stack"] for record in others if record.beat])
     else:
         advice = "If it is only slow, raise --zero-timeout or use @pytest.mark.zero(timeout=...)."
     return Fault("Timeout", "\n".join([headline, "", *positions, "", advice]))

@@ -7,10 +7,22 @@ from typing import Any
 from pytest_zero3 import patching
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.rank import configs
-from pytest_zero3.script.rank.journal import take_first
+from pytest_zero3.script.rank.journal import note, take_first
+
+_LOADER_OPTIONS = {"dispatch_batches", "even_batches", "use_seedable_sampler"}
 
 
 def install(plan: Plan, device: str) -> None:
+    @patching.wrap("accelerate-old-arguments")
+    def move_options(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        if moved := {name: kwargs.pop(name) for name in _LOADER_OPTIONS & kwargs.keys()}:
+            from accelerate.utils import DataLoaderConfiguration
+
+            split = kwargs.pop("split_batches", False)
+            kwargs["dataloader_config"] = DataLoaderConfiguration(split_batches=split, **moved)
+            note("Accelerator's old loader options are passed as a DataLoaderConfiguration")
+        wrapped(*args, **kwargs)
+
     @patching.wrap("accelerate-config")
     def take_config(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
         given, _ = take_first(args, kwargs, "config_file_or_dict")
@@ -26,4 +38,5 @@ def install(plan: Plan, device: str) -> None:
     @patching.wrap("accelerate-stage")
     def read_stage(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
         configs.set_stage(plan, self.config)
+        configs.note_auto(self.config)
         return wrapped(*args, **kwargs)

@@ -17,10 +17,15 @@ from pytest_zero3.script.rank.journal import note
 Config = dict[str, Any]
 
 MICRO_BATCH, ACCUMULATION = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-_THRESHOLDS = ("stage3_param_persistence_threshold", "param_persistence_threshold")
+THRESHOLD = "stage3_param_persistence_threshold"
 _BUCKETS = ("reduce_bucket_size", "allgather_bucket_size")
 _FORCE_CPU_ADAM = "zero_force_ds_cpu_optimizer"
 _TINY_BUCKET = 1_000_000
+#: The most micro-batches in a step of a tiny run: a first, a middle and a last one.
+MOST_ACCUMULATION = 3
+
+#: The keys under ``zero_optimization`` that a framework has filled in for "auto".
+filled_in: set[str] = set()
 
 
 def _zero(config: Config) -> Config:
@@ -39,6 +44,10 @@ def set_stage(plan: Plan, config: Config) -> None:
                 del _zero(config)[key]
                 note('"auto" values for stage 3 are dropped')
         note(f"ZeRO stage {plan.stage} in place of the config's {stage}")
+
+
+def note_auto(config: Config) -> None:
+    filled_in.update(key for key, value in _zero(config).items() if value == "auto")
 
 
 def adopt(plan: Plan, given: Any) -> Any:
@@ -64,6 +73,7 @@ def adopt(plan: Plan, given: Any) -> Any:
 def without_auto(config: Config) -> Config:
     """Drop the "auto" values, which only accelerate and transformers can fill in."""
     if "auto" in config.values():
+        filled_in.difference_update(key for key, value in config.items() if value == "auto")
         note('"auto" values are left to DeepSpeed\'s defaults, as no Trainer fills them in')
     return {
         key: without_auto(value) if isinstance(value, dict) else value
@@ -89,11 +99,6 @@ def fit_batch(config: Config) -> None:
 
 def fit_tiny(config: Config) -> None:
     zero = _zero(config)
-    if zero.get("stage") == 3:
-        zero.pop(_THRESHOLDS[1], None)
-        if zero.get(_THRESHOLDS[0]) != 0:
-            zero[_THRESHOLDS[0]] = 0
-            note(f"{_THRESHOLDS[0]} 0, so that small tensors are partitioned like large ones")
     for key in _BUCKETS:
         if not isinstance(size := zero.get(key), int | float) or size > _TINY_BUCKET:
             zero[key] = _TINY_BUCKET

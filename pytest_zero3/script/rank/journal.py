@@ -6,11 +6,11 @@ import os
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 from pytest_zero3.frames import is_users
 from pytest_zero3.libraries import LIBRARIES
-from pytest_zero3.world.messages import Event
+from pytest_zero3.world.messages import Event, Milestone
 from pytest_zero3.world.wire import Channel
 
 #: The first parameter of each ``from_pretrained``, for `take_first`.
@@ -19,6 +19,7 @@ MODEL_NAME = "pretrained_model_name_or_path"
 #: By process id. A forked worker shares the socket, and would garble the messages.
 _hosts: dict[int, Channel] = {}
 _noted: set[str] = set()
+reached: set[str] = set()
 
 
 def begin(host: Channel) -> None:
@@ -35,6 +36,12 @@ def note(text: str) -> None:
     if text not in _noted:
         _noted.add(text)
         tell({"kind": "adapted", "text": text})
+
+
+def reach(milestone: Literal["started", "stepped"]) -> None:
+    if milestone not in reached:
+        reached.add(milestone)
+        tell(Milestone(kind=milestone))
 
 
 def change(settings: dict[str, Any], name: str, value: object) -> None:

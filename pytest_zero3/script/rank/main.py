@@ -18,18 +18,24 @@ from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.rank import (
     accelerate,
     arguments,
+    data,
     deepspeed,
     hub,
     journal,
     lightning,
+    llamafactory,
+    observe,
     optimizers,
     peft,
+    persistence,
     stand_ins,
+    swift,
     torch,
     transformers,
     twins,
     writes,
 )
+from pytest_zero3.script.rank.live import Models
 from pytest_zero3.script.safety.ledger import Ledger
 from pytest_zero3.world.worker.facts import describe_error, farewell
 from pytest_zero3.world.worker.heartbeat import Heartbeat
@@ -53,7 +59,12 @@ def install(plan: Plan, device: str) -> None:
         twins.install(plan)
         stand_ins.install(plan)
         peft.install(plan)
-    writes.install(plan)
+        persistence.install()
+        data.install(plan)
+    llamafactory.install(plan)
+    # Last, so that it sees what the script gets, and not the loads that check a twin.
+    observe.install(models := Models(plan))
+    writes.install(plan, models)
 
 
 def _announce_shim(patch: Patch) -> None:
@@ -73,15 +84,38 @@ def _is_ours(error: Exception) -> bool:
     return _is_our_file(last.filename) and not (passes_on or is_verdict)
 
 
-def _print_traceback(error: Exception, script: str, ours: bool) -> None:
+def _is_our_start(filename: str) -> bool:
+    return filename in (__file__, runpy.__file__, "<frozen runpy>")
+
+
+def _print_traceback(error: Exception, ours: bool) -> None:
     """Print it from the script's first frame on, without our patches unless one is at fault."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename != script:
+    while frames and _is_our_start(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
     shown = traceback.TracebackException(type(error), error, frames)
     if isinstance(error, Zero3Error) or not ours:
         shown.stack[:] = [frame for frame in shown.stack if not _is_our_file(frame.filename)]
     print(*shown.format(), sep="", end="", file=sys.stderr)
+
+
+def _run(plan: Plan) -> None:
+    name, *args = swift.adapt(plan) if plan.program == "swift" and plan.tiny else plan.argv
+    if plan.program == "deepspeed":
+        arguments.act_as_deepspeed()
+    sys.argv = [
+        name,
+        *([f"--local_rank={os.environ['LOCAL_RANK']}"] if plan.passes_rank else []),
+        *args,
+    ]
+    # A reporter has usually installed the repository that the script belongs to.
+    sys.path.append(plan.cwd)
+    if plan.is_module:
+        sys.path[0] = plan.cwd
+        runpy.run_module(name, run_name="__main__", alter_sys=True)
+    else:
+        sys.path[0] = os.path.dirname(os.path.realpath(name))
+        runpy.run_path(os.path.abspath(name), run_name="__main__")
 
 
 def main() -> None:
@@ -91,9 +125,6 @@ def main() -> None:
     os.chdir(plan.cwd)
     journal.begin(host)
     install(plan, setup["device"])
-    sys.argv = list(plan.argv)
-    script = os.path.abspath(sys.argv[0])
-    sys.path[0] = os.path.dirname(os.path.realpath(script))
     heartbeat = Heartbeat(host)
     pid = os.getpid()
 
@@ -106,12 +137,16 @@ def main() -> None:
     host.send({"kind": "began", "parameters": None})
     heartbeat.start()
     try:
-        runpy.run_path(script, run_name="__main__")
+        _run(plan)
     except Exception as error:
         classes = [each.__name__ for each in type(error).mro()]
         described, ours = describe_error(error), _is_ours(error)
-        host.send({"kind": "raised", "error": described, "classes": classes, "ours": ours})
-        _print_traceback(error, script, ours)
+        frames = traceback.extract_tb(error.__traceback__)
+        stack = [[each.filename, each.lineno, each.name, each.line] for each in frames]
+        host.send(
+            {"kind": "raised", "error": described, "classes": classes, "ours": ours, "stack": stack}
+        )
+        _print_traceback(error, ours)
         sys.exit(1)
 
 

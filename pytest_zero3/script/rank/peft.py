@@ -7,6 +7,7 @@ from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.rank import stand_ins
 from pytest_zero3.script.rank.journal import note, take_first
 from pytest_zero3.script.rank.twins import is_tiny_output
 
@@ -32,4 +33,4 @@ def install(plan: Plan) -> None:
     @patching.wrap("stand-in-exists")
     def exists(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         name, args = take_first(args, kwargs, "repo_id")
-        return name in plan.models or wrapped(name, *args, **kwargs)
+        return name in stand_ins.folders or wrapped(name, *args, **kwargs)

@@ -1,50 +1,114 @@
-"""``--model NAME=MODEL_TYPE``: gives that name a tiny config and tokenizer, with no network."""
+"""Gives a model that cannot be had a tiny config and tokenizer, with no network.
+
+Its type is the one given to ``--model``, or else the one that its name speaks of.
+"""
 
 from __future__ import annotations
 
 import json
+import os
 import tempfile
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.script.plan import Plan
-from pytest_zero3.script.rank.journal import MODEL_NAME, note, take_first
-from pytest_zero3.tiny.models import small_config
-from pytest_zero3.tiny.tokenizer import build_tokenizer
+from pytest_zero3.script.rank import real_sizes
+from pytest_zero3.script.rank.journal import MODEL_NAME, note, reached, take_first
+from pytest_zero3.tiny.models import small_config, usual_class
+from pytest_zero3.tiny.names import guess_type
+from pytest_zero3.tiny.tokenizer import VOCABULARY, tokenizer_with
 
+HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
 #: Long enough for prose, which the tokenizer takes a character at a time.
 _POSITIONS = 4096
+#: The chat markers in the vocabulary of each family, which frameworks take for granted.
+_MARKERS = {
+    "qwen": ("<|endoftext|>", "<|im_start|>", "<|im_end|>"),
+    "llama": ("<|eot_id|>", "<|eom_id|>", "<|start_header_id|>", "<|end_header_id|>"),
+    "gemma": ("<start_of_turn>", "<end_of_turn>"),
+    "phi": ("<|end|>", "<|user|>", "<|assistant|>"),
+}
+
+#: The folder of each name that has a stand-in. Each folder is a name of that stand-in too.
+folders: dict[str, str] = {}
+_markers: dict[str, tuple[str, ...]] = {}
+_on_hub: set[str] = set()
+
+
+def folder_for(plan: Plan, given: object, kwargs: dict[str, Any]) -> str | None:
+    """The folder with the stand-in for this model, or None if it needs none or can have none."""
+    if (name := str(given)) in folders or given is None:
+        return folders.get(name)
+    if name in plan.models:
+        return _make(plan, name, plan.models[name], "")
+    # Once training has begun, a missing model may be one that the script failed to save.
+    if name in _on_hub or os.path.exists(name) or "stepped" in reached:
+        return None
+    from transformers import CONFIG_MAPPING
+
+    if (kind := guess_type(name, CONFIG_MAPPING.keys())) and not _is_on_hub(name, kwargs):
+        return _make(plan, name, kind, ", which cannot be had; --model names another type")
+    return None
+
+
+def _is_on_hub(name: str, kwargs: dict[str, Any]) -> bool:
+    from huggingface_hub import hf_hub_download, utils
+
+    try:
+        hf_hub_download(name, "config.json", **{k: kwargs[k] for k in HUB_OPTIONS if k in kwargs})
+    except utils.LocalEntryNotFoundError:
+        return False
+    except utils.EntryNotFoundError:  # It holds an adapter or a tokenizer alone.
+        pass
+    except (OSError, ValueError, utils.HfHubHTTPError):
+        return False
+    _on_hub.add(name)
+    return True
+
+
+def _make(plan: Plan, name: str, kind: str, why: str) -> str:
+    import transformers
+
+    markers = next((each for family, each in _MARKERS.items() if kind.startswith(family)), ())
+    config = small_config(kind, {}, even=True)
+    config.architectures = list(filter(None, [usual_class(config)])) or None
+    for part in (config, getattr(config, "text_config", None)):
+        for field in ("max_position_embeddings", "original_max_position_embeddings"):
+            if hasattr(part, field):
+                setattr(part, field, _POSITIONS)
+        if part is not None and vars(part).get("vocab_size") == len(VOCABULARY):
+            part.vocab_size += len(markers)
+    # Frameworks tell a model's family by the name of its folder.
+    folder = Path(tempfile.mkdtemp(prefix="stand-in-", dir=plan.scratch), Path(name).name or kind)
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config.to_dict(), default=str))
+    tokens = {k: getattr(config, k, None) for k in ("pad_token_id", "eos_token_id", "bos_token_id")}
+    transformers.GenerationConfig(**tokens).save_pretrained(folder)
+    tokenizer_with(markers, {}).save_pretrained(folder)
+    folders[name] = folders[str(folder)] = str(folder)
+    _markers[str(folder)] = markers
+    real_sizes.remember(name, None, config.to_dict())
+    note(f"a {kind} config and a tokenizer of characters stand in for {name}{why}")
+    return str(folder)
 
 
 def install(plan: Plan) -> None:
-    @cache
-    def folder_of(name: str) -> str:
-        config = small_config(plan.models[name], {})
-        for part in (config, getattr(config, "text_config", None)):
-            for field in ("max_position_embeddings", "original_max_position_embeddings"):
-                if hasattr(part, field):
-                    setattr(part, field, _POSITIONS)
-        folder = tempfile.mkdtemp(prefix="stand-in-", dir=plan.scratch)
-        Path(folder, "config.json").write_text(json.dumps(config.to_dict(), default=str))
-        note(f"a {plan.models[name]} config and a tokenizer of characters stand in for {name}")
-        return folder
-
     def from_folder(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        name, args = take_first(args, kwargs, MODEL_NAME)
-        if str(name) in plan.models:
-            name = folder_of(str(name))
+        key = "pretrained_model_name" if "pretrained_model_name" in kwargs else MODEL_NAME
+        name, args = take_first(args, kwargs, key)
+        if folder := folder_for(plan, name, kwargs):
             kwargs.pop("subfolder", None)
-        return wrapped(name, *args, **kwargs)
+        return wrapped(folder or name, *args, **kwargs)
 
     def tokenizer(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         name, args = take_first(args, kwargs, MODEL_NAME)
-        if str(name) not in plan.models:
+        if not (folder := folder_for(plan, name, kwargs)):
             return wrapped(name, *args, **kwargs)
-        made = build_tokenizer()
-        made.padding_side = kwargs.get("padding_side", made.padding_side)
-        return made
+        endings = ("_token", "_tokens", "_side", "model_max_length", "chat_template")
+        options = {k: v for k, v in kwargs.items() if k.endswith(endings) and k != "use_auth_token"}
+        options = {k: v for k, v in options.items() if not isinstance(v, bool | None)}
+        return tokenizer_with(_markers[folder], {**options, "name_or_path": str(name)})
 
     patching.wrap("stand-in-config")(from_folder)
     patching.wrap("stand-in-files")(from_folder)

@@ -10,19 +10,17 @@ from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.script.plan import Plan
-from pytest_zero3.script.rank import configs
+from pytest_zero3.script.rank import configs, data
 from pytest_zero3.script.rank.journal import change, lower, note
 
 #: A twin keeps the vocabulary, so its logits take as much memory per token as the real model's.
 MAX_TOKENS = 128
 
 _LENGTHS = ("max_length", "max_seq_length", "max_completion_length")
-_BATCH = (
-    "per_device_train_batch_size",
-    "per_device_eval_batch_size",
-    "gradient_accumulation_steps",
-)
+_BATCH = ("per_device_train_batch_size", "per_device_eval_batch_size")
+_WORKERS = {"dataloader_num_workers": 1, "dataset_num_proc": 1}
 _PER_TOKEN = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids"}
+_IGNORED = -100
 _GPU_ARGUMENTS = ("tf32", "use_liger_kernel", "torch_compile", "ddp_backend")
 _GPU_OPTIMIZER = re.compile(r"paged|bnb|apex|\dbit|npu|xla")
 
@@ -34,6 +32,7 @@ def install(plan: Plan, device: str) -> None:
             _limit_steps(vars(self), plan.steps)
         if plan.tiny:
             _make_small_and_private(vars(self))
+            data.note_trainer(type(self))
         if device == "cpu":
             _drop_gpu_arguments(self)
         if isinstance(self.deepspeed, dict):
@@ -43,6 +42,10 @@ def install(plan: Plan, device: str) -> None:
     @patching.wrap("trainer-batch-size")
     def fit_batch(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
         if plan.tiny:  # The Trainer's own sizes have been lowered.
+            arguments = args[0] if args else kwargs["args"]
+            own = self.config.get(configs.ACCUMULATION)
+            if isinstance(own, int) and own > 1 and arguments.gradient_accumulation_steps == 1:
+                change(vars(arguments), configs.ACCUMULATION, min(own, configs.MOST_ACCUMULATION))
             sizes = [configs.MICRO_BATCH, configs.ACCUMULATION, "train_batch_size"]
             self.config |= dict.fromkeys(sizes, "auto")
         elif isinstance(self.config.get("train_batch_size"), int):
@@ -60,6 +63,9 @@ def _limit_steps(settings: dict[str, Any], steps: int) -> None:
     """End after a few steps, with the save that a long run would have made."""
     if not 0 < settings["max_steps"] <= steps:
         change(settings, "max_steps", steps)
+    # The first steps of a long warm-up would not move 16-bit weights, and a stale save would pass.
+    if (settings.get("warmup_steps") or 0) >= steps:
+        change(settings, "warmup_steps", 1)
     if settings["save_steps"] > settings["max_steps"]:
         change(settings, "save_steps", settings["max_steps"])
         if settings.get("eval_strategy") == "steps":  # A save must fall on an evaluation.
@@ -71,8 +77,12 @@ def _make_small_and_private(settings: dict[str, Any]) -> None:
         lower(settings, name, MAX_TOKENS)
     lower(settings, "max_prompt_length", MAX_TOKENS // 2)
     # In GRPO and its kin, the batch must divide by the number of generations.
-    for name in () if "num_generations" in settings else _BATCH:
-        lower(settings, name, 1)
+    if "num_generations" not in settings:
+        for name in _BATCH:
+            lower(settings, name, 1)
+        lower(settings, configs.ACCUMULATION, configs.MOST_ACCUMULATION)
+    for name in settings.keys() & _WORKERS:
+        lower(settings, name, _WORKERS[name])
     if settings["push_to_hub"]:
         change(settings, "push_to_hub", False)
     if settings["report_to"] not in ("none", ["none"], []):
@@ -111,8 +121,16 @@ def _short_sequences(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     inputs = wrapped(*args, **kwargs)
     # With anything else in the batch, such as pixels, there is no telling what may be cut.
     if hasattr(inputs, "keys") and _PER_TOKEN.issuperset(inputs.keys()):
+        # A long prompt takes no loss, so the cut must leave some of the answer.
+        labels, start = inputs.get("labels"), 0
+        if (
+            getattr(labels, "ndim", 0) == 2
+            and labels.shape == inputs.get("input_ids", labels).shape
+        ):
+            first = int((labels != _IGNORED).any(0).int().argmax())
+            start = first - MAX_TOKENS // 2 if first >= MAX_TOKENS - 1 else 0
         for name, value in list(inputs.items()):
             if getattr(value, "ndim", 0) == 2 and value.shape[1] > MAX_TOKENS:
-                inputs[name] = value[:, :MAX_TOKENS].contiguous()
+                inputs[name] = value[:, start : start + MAX_TOKENS].contiguous()
                 note(f"sequences are cut to {MAX_TOKENS} tokens")
     return inputs

@@ -6,25 +6,25 @@ into a partitioned model is still under test.
 
 from __future__ import annotations
 
-import contextlib
 import copy
+import functools
 import json
-import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_zero3 import patching
+from pytest_zero3 import libraries, patching
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.rank import loads, real_sizes, stand_ins
 from pytest_zero3.script.rank.journal import MODEL_NAME, note, take_first
 from pytest_zero3.script.safety.ledger import Ledger, is_download
 from pytest_zero3.tiny.shrink import shrink
+from pytest_zero3.unsharded import unsharded
 
 MAX_PARAMETERS = 200_000_000
 
-_HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only", "proxies")
+_HUB_OPTIONS = (*stand_ins.HUB_OPTIONS, "proxies")
 #: These choose among the real model's files.
 _FILE_OPTIONS = ("revision", "subfolder", "variant", "use_safetensors", "from_tf", "from_flax")
 
@@ -44,8 +44,11 @@ def install(plan: Plan) -> None:
     def config(wrapped: Any, cls: Any, args: Any, kwargs: Any) -> Any:
         name, args = take_first(args, kwargs, MODEL_NAME)
         values, rest = wrapped(name, *args, **kwargs)
-        real = values and str(name) not in plan.models and not is_tiny_output(plan, name, kwargs)
-        return shrink(values) if real else values, rest
+        if values and str(name) not in stand_ins.folders:
+            real = None if is_tiny_output(plan, name, kwargs) else values
+            values = shrink(real) if real else values
+            real_sizes.remember(str(name), real, values)
+        return values, rest
 
     @patching.wrap("twin-model")
     def model(wrapped: Any, cls: Any, args: Any, kwargs: Any) -> Any:
@@ -54,11 +57,12 @@ def install(plan: Plan) -> None:
             return wrapped(name, *args, **kwargs)
         if base := _base_of_adapter(Path(name)):
             kwargs["adapter_kwargs"], name = {"_adapter_model_path": str(name)}, base
-        if is_tiny_output(plan, name, kwargs):
-            return wrapped(name, *args, **kwargs)
+        if str(name) not in stand_ins.folders and is_tiny_output(plan, name, kwargs):
+            return loads.checked(str(name), functools.partial(wrapped, name, *args), kwargs)
         folder = tempfile.mkdtemp(prefix="twin-", dir=plan.scratch)
         _write_twin(cls, str(name), {k: kwargs[k] for k in _HUB_OPTIONS if k in kwargs}, folder)
-        loaded = wrapped(folder, *args, **{k: kwargs[k] for k in kwargs.keys() - _FILE_OPTIONS})
+        kwargs = {key: kwargs[key] for key in kwargs.keys() - _FILE_OPTIONS}
+        loaded = loads.checked(str(name), functools.partial(wrapped, folder, *args), kwargs)
         twin = loaded[0] if isinstance(loaded, tuple) else loaded
         twin.name_or_path = twin.config.name_or_path = str(name)
         return loaded
@@ -68,26 +72,6 @@ def _base_of_adapter(folder: Path) -> str | None:
     if (file := folder / "adapter_config.json").is_file() and not (folder / "config.json").exists():
         return str(json.loads(file.read_bytes())["base_model_name_or_path"])
     return None
-
-
-@contextlib.contextmanager
-def _outside_zero() -> Iterator[None]:
-    """Have models built whole, even inside ``zero.Init`` or after TrainingArguments."""
-    from transformers.integrations import deepspeed as integration
-
-    zero = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
-    kept, integration._hf_deepspeed_config_weak_ref = (
-        integration._hf_deepspeed_config_weak_ref,
-        None,
-    )
-    if zero:
-        zero.shutdown_init_context()
-    try:
-        yield
-    finally:
-        integration._hf_deepspeed_config_weak_ref = kept
-        if zero:
-            zero.restore_init_context()
 
 
 def _write_twin(cls: Any, name: str, hub_options: dict[str, Any], folder: str) -> None:
@@ -102,7 +86,7 @@ def _write_twin(cls: Any, name: str, hub_options: dict[str, Any], folder: str) -
     if not cls.__module__.startswith("transformers_modules"):
         cls = getattr(transformers, (values.get("architectures") or [""])[0], cls)
     config = cls.config_class.from_dict(copy.deepcopy(values))
-    with _outside_zero(), torch.random.fork_rng([]):
+    with unsharded(), torch.random.fork_rng([]):
         with torch.device("meta"):
             count = sum(each.numel() for each in cls(copy.deepcopy(config)).parameters())
         if count > MAX_PARAMETERS:
@@ -113,12 +97,20 @@ def _write_twin(cls: Any, name: str, hub_options: dict[str, Any], folder: str) -
         torch.default_generator.manual_seed(0)
         with torch.device("cpu"):
             twin = cls(config)
+            # Norms and biases start as constants, so nothing would show if they were not loaded.
+            for each in twin.state_dict().values():
+                if each.is_floating_point() and each.numel() and each.min() == each.max():
+                    each += 0.05 + 0.05 * torch.rand_like(each)
     dtype = getattr(torch, str(values.get("dtype") or values.get("torch_dtype")), torch.float32)
     # Of tied weights the first name, as in the real files.
     state = {
         id(t): (key, t) for key, t in reversed(twin.to(dtype).state_dict(keep_vars=True).items())
     }
-    tensors = {key: tensor.detach().contiguous() for key, tensor in state.values()}
+    tensors = {key: tensor.detach() for key, tensor in state.values()}
+    if libraries.satisfied("transformers>=5"):  # Published files have the layout of before.
+        tensors = transformers.core_model_loading.revert_weight_conversion(twin, tensors)
+    tensors = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
     save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
     Path(folder, "config.json").write_text(json.dumps(values))
-    note(f"{name} is a random {cls.__name__} of {count:,} parameters")
+    label = Path(name).name if name in stand_ins.folders.values() else name
+    note(f"{label} is a random {cls.__name__} of {count:,} parameters")

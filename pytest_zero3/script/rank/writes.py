@@ -1,27 +1,49 @@
-"""Tells the controller which weights files a script writes, and from which of its lines."""
+"""Notes each weights file that a script writes, and keeps those that it is about to destroy."""
 
 from __future__ import annotations
 
 import contextlib
-import json
+import hashlib
+import inspect
 import os
 import shlex
 import sys
-import weakref
-from typing import Any
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from pytest_zero3 import patching
-from pytest_zero3.errors import Zero3Error
-from pytest_zero3.frameworks import engines
 from pytest_zero3.script.plan import Plan
-from pytest_zero3.script.rank.journal import callers, script_line, take_first, tell
+from pytest_zero3.script.rank.journal import callers, script_line, take_first
+from pytest_zero3.script.rank.live import Models
 from pytest_zero3.script.safety.guard import Guard
 from pytest_zero3.script.safety.ledger import Ledger
-from pytest_zero3.weights.discover import SUFFIXES
-from pytest_zero3.weights.manifest import Manifest, describe
+from pytest_zero3.script.save_log import SaveLog, Write, exclusive
+from pytest_zero3.weights.discover import SUFFIXES, may_be_named_weights
 
 #: What these write is a download or a cache, and no work of the script's.
 _CACHING = ("huggingface_hub.file_download", "torch.hub", "datasets.", "triton.")
+_CONVERTER = "zero_to_fp32"
+#: For each audit event, what it does and where its paths are: the places of the argument with the
+#: name, and of the one with the descriptor that the name is relative to.
+_EVENTS: dict[str, tuple[str, list[tuple[int, int | None]]]] = {
+    "open": ("write", [(0, None)]),
+    "os.truncate": ("change", [(0, None)]),
+    "os.chmod": ("change", [(0, 2)]),
+    "os.remove": ("remove", [(0, 1)]),
+    "shutil.rmtree": ("remove", [(0, 1)]),
+    "os.mkdir": ("mkdir", [(0, 2)]),
+    "os.symlink": ("create", [(1, 2)]),
+    "os.rename": ("move", [(0, 2), (1, 3)]),
+    "os.link": ("link", [(0, 2), (1, 3)]),
+}
+
+
+class FileChange(NamedTuple):
+    action: str
+    paths: list[str]
+    flags: int = os.O_WRONLY
 
 
 def _path(value: object, folder: int | None = None) -> str | None:
@@ -32,105 +54,163 @@ def _path(value: object, folder: int | None = None) -> str | None:
     return os.path.join(os.getcwd(), name) if folder in (None, -1) or os.path.isabs(name) else None
 
 
-def _check(guard: Guard, event: str, args: tuple[Any, ...]) -> None:
-    """Put an audit event before the guard."""
-    if event == "open":
-        if args[2] & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC) and (path := _path(args[0])):
-            guard.write(path, args[2])
-    elif event in ("os.truncate", "os.chmod"):
-        if path := _path(args[0], *args[2:3]):
-            guard.write(path, os.O_WRONLY)
-    elif event in ("os.remove", "shutil.rmtree"):
-        if path := _path(*args):
-            guard.remove(path)
-    elif event in ("os.mkdir", "os.symlink"):
-        if path := _path(args[0 if event == "os.mkdir" else 1], args[2]):
-            guard.create(path)
-    elif event in ("os.rename", "os.link"):
-        source, target = _path(args[0], args[2]), _path(args[1], args[3])
-        if source and target:
-            (guard.move if event == "os.rename" else guard.link)(source, target)
+def _decode(event: str, args: tuple[Any, ...]) -> FileChange | None:
+    if event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC):
+        return None
+    action, places = _EVENTS[event]
+    args = (*args, None)  # Before Python 3.11, rmtree gives no descriptor.
+    paths = [_path(args[name], None if at is None else args[at]) for name, at in places]
+    if None in paths:
+        return None
+    return FileChange(action, list(map(str, paths)), args[2] if event == "open" else os.O_WRONLY)
+
+
+def _ask(guard: Guard, change: FileChange) -> None:
+    if change.action in ("write", "change"):
+        guard.write(change.paths[0], change.flags)
+    else:
+        getattr(guard, "create" if change.action == "mkdir" else change.action)(*change.paths)
+
+
+def _may_be_weights(path: Path) -> bool:
+    """torch.save takes any name, so only the known names of other things are ruled out."""
+    return path.suffix not in SUFFIXES or may_be_named_weights(path.name)
 
 
 class Watch:
-    """Turns audit events, and the saves that raise none, into events for the controller."""
+    """Turns audit events, and the saves that raise none, into entries of the `SaveLog`."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self.guard = Guard(Ledger(plan.scratch), os.getcwd()) if plan.tiny else None
-        self._models: list[weakref.ref[Any]] = []
-        self._manifests: list[Manifest] = []
+    def __init__(self, plan: Plan, models: Models) -> None:
+        self._scratch, self._models = plan.scratch, models
+        self._guard = Guard(Ledger(plan.scratch), os.getcwd()) if plan.tiny else None
+        self._is_control = plan.is_control
+        self._log, self._rank = SaveLog(plan.scratch), int(os.environ["RANK"])
+        self._thread = threading.local()
 
-    def engine(self, engine: Any) -> None:
-        self._models.append(weakref.ref(engine.module))
-        config = json.loads(json.dumps(engine.config, default=str))
-        stage, size, partitioned = engines.inspect(engine)
-        tell(
-            {
-                "kind": "engine",
-                "stage": stage,
-                "size": size,
-                "partitioned": partitioned,
-                "config": config,
-            }
-        )
+    @contextlib.contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        self._thread.is_busy = True
+        try:
+            yield
+        finally:
+            self._thread.is_busy = False
 
-    def wrote(self, path: str | None) -> None:
-        if not path or path.startswith(self._plan.scratch):
-            return
-        if any(str(f.f_globals.get("__name__")).startswith(_CACHING) for _, f in callers()):
-            return
-        manifests = []
-        for model in (each for reference in self._models if (each := reference()) is not None):
-            with contextlib.suppress(Zero3Error):  # It is split by another scheme than ZeRO.
-                manifests.append(describe(model))
-        if manifests != self._manifests:
-            self._manifests = manifests
-            tell({"kind": "models", "manifests": [each.to_json() for each in manifests]})
-        tell({"kind": "wrote", "path": os.path.normpath(path), "line": script_line()})
+    def _is_watched(self, *paths: str) -> bool:
+        ours = paths and all(path.startswith(self._scratch) for path in paths)
+        return not (ours or getattr(self._thread, "is_busy", False))
 
     def audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if self.guard:
-            _check(self.guard, event, args)
-        if event == "open":
-            path = _path(args[0]) if args[2] & (os.O_WRONLY | os.O_RDWR) else None
-            if path and path.endswith(SUFFIXES):
-                self.wrote(path)
-        elif event == "os.mkdir":
-            if (path := _path(args[0], args[2])) and not os.path.lexists(path):
-                tell({"kind": "made", "folder": os.path.normpath(path)})
-        elif event == "os.rename":
-            source, target = _path(args[0], args[2]), _path(args[1], args[3])
-            if source and target and os.path.isdir(source):
-                source, target = os.path.normpath(source), os.path.normpath(target)
-                tell({"kind": "moved", "source": source, "target": target})
-            elif target and target.endswith(SUFFIXES):
-                self.wrote(target)
-        elif event in ("subprocess.Popen", "os.system"):
-            self._ran(args[0] if event == "os.system" else args[1])
+        if event in _EVENTS and (change := _decode(event, args)):
+            if self._guard:
+                _ask(self._guard, change)
+            if self._is_watched(*change.paths):
+                with self._unwatched():
+                    self._note(change.action, *(Path(os.path.normpath(p)) for p in change.paths))
+        elif event in ("subprocess.Popen", "os.system") and self._is_watched():
+            with self._unwatched():
+                self._note_program(args[0] if event == "os.system" else args[1])
 
-    def _ran(self, command: Any) -> None:
-        """Another program, such as zero_to_fp32.py, may write to any path that it is given."""
+    def _note(self, action: str, path: Path, target: Path | None = None) -> None:
+        if action == "write" and path.suffix in SUFFIXES:
+            self._enter(path, self._describe(path))
+        elif action == "mkdir" and not os.path.lexists(path):
+            with self._log.held() as log:
+                log.make(path)
+        elif action == "remove":
+            self._note_removal(path)
+        elif action == "move" and target and os.path.lexists(path):
+            with self._log.held() as log:
+                if is_known := path.is_dir() or path in log.writes:
+                    log.keep(target, "replaced", self._rank)
+                    log.move(path, target)
+            if not is_known and target.suffix in SUFFIXES:
+                self._enter(target, self._describe(target))
+
+    def _note_removal(self, path: Path) -> None:
+        is_dummy = any(f.f_code.co_name == "remove_dummy_checkpoint" for _, f in callers())
+        with self._log.held() as log:
+            if is_dummy and path in log.writes:  # Trainer's, where it has no weights to export.
+                log.decline(path, log.writes[path])
+            elif path.name.endswith(("config.json", ".index.json")):
+                for file in [file for file in log.writes if file.parent == path.parent]:
+                    log.keep(file, "removed", self._rank)
+            else:
+                log.keep(path, "removed", self._rank)
+
+    def _describe(self, path: Path, *, in_turn: bool = False) -> Write | None:
+        """The write that is about to happen, or None if it is no save of weights."""
+        frames = [frame for _, frame in callers()]
+        modules = [str(frame.f_globals.get("__name__")) for frame in frames]
+        if not _may_be_weights(path) or any(name.startswith(_CACHING) for name in modules):
+            return None
+        if self._is_control:  # It has got further than the run that it is compared with.
+            os._exit(0)
+        names = [frame.f_code.co_name for frame in frames]
+        if "shutil" in modules:
+            return Write(self._rank, script_line(), "copy")
+        if any(name.endswith(_CONVERTER) for name in modules):
+            return Write(self._rank, script_line(), "ranks", None, names, in_turn)
+        return Write(self._rank, script_line(), "live", self._models.capture(), names, in_turn)
+
+    def _enter(self, path: Path, write: Write | None) -> None:
+        if write:
+            with self._log.held() as log:
+                log.keep(path, "replaced", self._rank)
+                log.wrote(path, write)
+
+    def _note_program(self, command: Any) -> None:
+        """Another program, such as zero_to_fp32.py or rm, may change any path that it is given."""
         parts = [command] if isinstance(command, str | bytes | os.PathLike) else command
         words = [os.fsdecode(part) for part in parts]
         try:
             words += shlex.split(words[-1])
         except ValueError:
             words += words[-1].split()
-        paths = [os.path.abspath(word.rpartition("=")[2]) for word in words]
-        if new := [path for path in paths if not os.path.lexists(path)]:
-            tell({"kind": "ran", "paths": new, "line": script_line()})
+        converts = any(_CONVERTER in word for word in words)
+        write = Write(self._rank, script_line(), "ranks" if converts else "copy")
+        removes = any(os.path.basename(word) in ("rm", "mv") for word in words)
+        with self._log.held() as log:
+            for path in (Path(os.path.abspath(word.rpartition("=")[2])) for word in words if word):
+                if not os.path.lexists(path):
+                    log.make(path)
+                    log.wrote(path, write)
+                elif removes:
+                    log.keep(path, "removed", self._rank)
 
-
-def install(plan: Plan) -> None:
-    watch = Watch(plan)
-    patching.edit("watch-files")(lambda *_: sys.addaudithook(watch.audit))
-    engines.on_built(watch.engine)
-
-    @patching.wrap("watch-saves")
-    def saving(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def save(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        """Wraps the savers that write in native code. Ranks take turns at one file."""
         target, _ = take_first(args[1:], dict(kwargs), "f" if "f" in kwargs else "filename")
-        if watch.guard and (path := _path(target)):
-            watch.guard.write(path)
-        watch.wrote(_path(target) or _path(getattr(target, "name", None)))
-        return wrapped(*args, **kwargs)
+        if self._guard and (named := _path(target)):
+            self._guard.write(named)
+        name = _path(target) or _path(getattr(target, "name", None))
+        if not (name and self._is_watched(name)):
+            return wrapped(*args, **kwargs)
+        path = Path(os.path.normpath(name))
+        turn = Path(self._scratch, f"turn-{hashlib.sha256(os.fsencode(path)).hexdigest()}")
+        with self._unwatched():
+            write = self._describe(path, in_turn=bool(_path(target)))
+            with exclusive(turn):
+                if _path(target):
+                    self._enter(path, write)
+                elif write:  # The script has opened it, and what it held is gone.
+                    with self._log.held() as log:
+                        log.wrote(path, write)
+                return wrapped(*args, **kwargs)
+
+    def export(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        """Wraps ``save_16bit_model``, which says only by its result that it wrote nothing."""
+        if (result := wrapped(*args, **kwargs)) is False:
+            call = inspect.signature(wrapped).bind(*args, **kwargs)
+            call.apply_defaults()
+            path = Path(call.arguments["save_dir"], call.arguments["save_filename"])
+            write = Write(self._rank, script_line(), callers=["save_16bit_model"])
+            with self._unwatched(), self._log.held() as log:
+                log.decline(Path(os.path.abspath(path)), write)
+        return result
+
+
+def install(plan: Plan, models: Models) -> None:
+    watch = Watch(plan, models)
+    patching.edit("watch-files")(lambda *_: sys.addaudithook(watch.audit))
+    patching.wrap("watch-saves")(watch.save)
+    patching.wrap("watch-exports")(watch.export)

@@ -1,0 +1,143 @@
+"""The cause of an exception that ZeRO-3's placeholders or collectives are known to give."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+MERGE_FIX = (
+    "save the adapter, then load the base model and the adapter in a process without ZeRO-3 and "
+    "merge there"
+)
+LOAD_WHOLE = "before the DeepSpeed config or TrainingArguments exist, and outside zero.Init"
+
+#: How torch and the libraries complain of a tensor that has no elements and one dimension.
+_PLACEHOLDER = (
+    r"tensor [ab] \(0\)|Size\(\[0\]\)|shape '?\[0\]|\[0\] (doesn't|is invalid)|(of|with) size 0"
+    r"|vec \(0\)|must be 2-D|must be a matrix, got 1-D|of 0 elements|input\.numel\(\) == 0|x0\b|\b0x\d"
+    r"|weight should have at least|expected to be in range of \[-1, 0\]|fewer than 2 dimensions"
+    r"|at least 2 dimensions|tensor of dimension 1|but got weight of shape \[0\]|size \[0\]"
+    r"|tuple index out of range|expected 2, got 1|NOT_AVAILABLE"
+)
+
+
+class Cause(NamedTuple):
+    #: Searched for in ``Type: message``.
+    error: str
+    #: Searched for in the traceback, which has a ``file function source`` line for each frame.
+    place: str
+    cause: str
+    fix: str
+
+
+#: The first that fits is taken.
+_CAUSES = [
+    Cause(
+        r"copying a param with shape torch\.Size\(\[0\]\)",
+        "",
+        "the file that is being loaded holds placeholders; it was saved without gathering",
+        "mend the save that wrote it",
+    ),
+    Cause(
+        r"shape in current model is torch\.Size\(\[0\]\)",
+        r"peft|adapter",
+        "the adapter's weights are copied into parameters that ZeRO-3 has already partitioned",
+        "load the adapter before deepspeed.initialize, prepare() or train(), into a model that no "
+        "engine has had",
+    ),
+    Cause(
+        r"shape in current model is torch\.Size\(\[0\]\)",
+        "",
+        "the weights are copied into parameters that ZeRO-3 has already partitioned",
+        "load them inside deepspeed.zero.GatheredParameters(list(model.parameters()), "
+        f"modifier_rank=0) on every rank, or into a model that was built {LOAD_WHOLE}",
+    ),
+    Cause(
+        _PLACEHOLDER,
+        r"peft/\S+ (merge|unmerge|merge_and_unload|merge_adapter|add_weighted_adapter) ",
+        "peft merges the adapter into the base weights, which ZeRO-3 has partitioned",
+        MERGE_FIX,
+    ),
+    Cause(
+        r"not compatible with .*(device_map|low_cpu_mem_usage)",
+        "",
+        "ZeRO-3 places the weights itself, and transformers refuses to place them too",
+        "remove device_map and low_cpu_mem_usage from from_pretrained",
+    ),
+    Cause(
+        r"Cannot get 16bit model weights",
+        "",
+        "accelerate gathers a state dict only if the config allows it",
+        "set stage3_gather_16bit_weights_on_model_save, or zero3_save_16bit_model in accelerate's "
+        "YAML, to true",
+    ),
+    Cause(
+        r"'NoneType' object (has no attribute '(items|keys|values)'|is not (iterable|subscriptable))",
+        r"(?s)(state_dict|\bsd\b|weights)[^\n]*\Z",
+        "a gathered state dict is None on every rank but 0",
+        "gather on every rank, and use the result on rank 0 only",
+    ),
+    Cause(
+        r"CheckpointError: .*(different metadata|Size\(\[0\]\))",
+        "",
+        "non-reentrant gradient checkpointing recomputes with parameters that are partitioned again",
+        "pass gradient_checkpointing_kwargs={'use_reentrant': True}",
+    ),
+    Cause(
+        _PLACEHOLDER,
+        r" (_init_weights|_initialize_weights|reset_parameters|init_weights|post_init) |/nn/init\.py",
+        "an initialiser reads or writes a weight that zero.Init has already partitioned",
+        f"build or load that model {LOAD_WHOLE}; or initialise inside "
+        "deepspeed.zero.GatheredParameters(weight, modifier_rank=0)",
+    ),
+    Cause(
+        _PLACEHOLDER,
+        r"peft/\S+ (inject_adapter|add_adapter|update_layer) ",
+        "peft reads a base weight to create the adapter, and ZeRO-3 has already partitioned it",
+        f"load the base and add the adapter {LOAD_WHOLE}",
+    ),
+    Cause(
+        _PLACEHOLDER,
+        r" from_pretrained ",
+        "the loader reads a weight that zero.Init has already partitioned",
+        f"load that model {LOAD_WHOLE}",
+    ),
+    Cause(
+        _PLACEHOLDER,
+        r"(?s)/torch/nn/modules/(sparse|linear|conv|normalization)\.py forward [^\n]*"
+        r"(\n\S+/(torch/nn/functional|torch/overrides|deepspeed/runtime/zero/linear)[^\n]*)*\Z",
+        "this layer was partitioned when it was built, and belongs to no engine that would gather "
+        "it, as with a teacher, reference or reward model, or a call before training has begun",
+        f"give that model an engine of its own with deepspeed.initialize, or load it {LOAD_WHOLE}",
+    ),
+    Cause(
+        _PLACEHOLDER,
+        r"(?s)/deepspeed/runtime/engine\.py forward ",
+        "a parameter is used outside the forward of the module that owns it, where it is an empty "
+        "placeholder",
+        "call that module instead of reading its weight, or register the parameter with "
+        "deepspeed.zero.register_external_parameter(module_that_uses_it, parameter)",
+    ),
+    Cause(
+        _PLACEHOLDER.removesuffix(r"|tuple index out of range|expected 2, got 1|NOT_AVAILABLE"),
+        r"\A(?![\s\S]* backward )",
+        "a parameter is read while ZeRO-3 has it partitioned, so it is an empty placeholder",
+        "read it inside deepspeed.zero.GatheredParameters(parameter) on every rank, with "
+        "modifier_rank=0 if it is changed",
+    ),
+]
+
+
+def traceback_text(stack: Sequence[Sequence[Any]]) -> str:
+    frames = (frame for frame in stack if "/pytest_zero3/" not in frame[0])
+    return "\n".join(f"{file} {function} {source}" for file, _, function, source in frames)
+
+
+def cause_of(error: str, stack: Sequence[Sequence[Any]]) -> Cause | None:
+    """``error`` is ``Type: message``."""
+    text = traceback_text(stack)
+    fitting = (
+        c for c in _CAUSES if re.search(c.error, error, re.DOTALL) and re.search(c.place, text)
+    )
+    return next(fitting, None)

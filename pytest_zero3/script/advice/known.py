@@ -1,0 +1,194 @@
+"""Which recorded upstream bugs a run shows, or is exposed to.
+
+A record's ``failure`` was written for one scenario, where little else can go wrong. In someone
+else's script the same words may have another cause, so most records need a further sign.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from pytest_zero3 import known_bugs
+from pytest_zero3.script.advice.situation import Situation
+
+_TRAINER_SAVE = r"\bsave_model\b"
+_CONVERTED = "zero_to_fp32"
+_LOADING = "from_pretrained"
+_NEVER = "(?!)"
+_FETCH = r'all_reduce_for_fetch_params": true'
+
+
+#: What must also be found in the traceback, the savers' names, the model's traits or the config.
+#: Patterns are joined by `` & ``, and one that starts with ``!`` must be absent.
+#: A record that is not here is told by an exception alone, and never by a finding.
+SIGNS = {
+    "wrapper-name-in-keys": "CheckpointWrapper",
+    "repeated-layer-loses-a-name": "save_16bit_model",
+    "repeated-layer-not-exported": _CONVERTED,
+    "subset-file-is-bloated": "",
+    "export-holds-garbage": _CONVERTED,
+    "tied-export-crashes": _CONVERTED,
+    "export-casts-integer-buffers": _CONVERTED,
+    "python-writer-cannot-resume": '"writer"',
+    "all-reduce-fetch-crashes": _FETCH,
+    "all-reduce-fetch-corrupts": _FETCH,
+    "mixed-dtypes-break-gather": "LoraConfig",
+    "checkpointing-needs-a-gpu": "activation_checkpointing",
+    "universal-conversion-of-sub-groups": "ds_to_universal",
+    "universal-load-on-more-ranks": "load_universal",
+    "reused-layer-cannot-be-recomputed": r"utils/checkpoint\.py backward",
+    "second-backward-crashes": r"stage_1_and_2\.py",
+    "save-model-crashes-off-rank-0": r"accelerator\.py save_model",
+    "adapter-file-of-40-bytes": f"{_TRAINER_SAVE} & adapter_model & no_gather",
+    "frozen-adapter-lost": f"{_TRAINER_SAVE} & several_adapters & !/ref/",
+    "dpo-reference-adapter-lost": f"{_TRAINER_SAVE} & /ref/",
+    "frozen-embeddings-left-out": f"{_TRAINER_SAVE} & adapter_model",
+    "prompt-tuning-save-hangs": "num_virtual_tokens",
+    "buffers-not-loaded": _LOADING,
+    "from-config-skips-init": "from_config",
+    "missing-weights-not-initialised": _LOADING,
+    "new-head-takes-wrong-shape": _LOADING,
+    "mismatched-sizes-not-ignored": "ignore_mismatched_sizes",
+    "experts-not-loaded": _LOADING,
+    "trainer-builds-no-engine": r"trainer\.py",
+    "modules-to-save-empty": f"modules_to_save|trainable_token & {_TRAINER_SAVE} & !no_gather",
+    "modules-to-save-copies-a-placeholder": "modules_to_save|ModulesToSave",
+    "resizing-unnoticed-for-a-local-model": "adapter_model",
+    "pissa-reads-a-placeholder": "pissa",
+    "target-parameters-read-a-placeholder": "get_param|target_parameters|_get_in_out",
+    "target-parameters-crash-in-backward": "target_parameters & backward",
+    "dpo-after-sft-size-mismatch": r"dpo_trainer\.py __init__",
+    "fused-head-needs-triton": "/trl/",
+    "fabric-load-imports-a-removed-name": "load_checkpoint",
+    "converter-cannot-unpickle": "convert_zero_checkpoint",
+    "loading-initialises-placeholders": f"{_LOADING} & _init_weights",
+    "weight-norm-reads-a-placeholder": "weight_norm",
+    "hubert-gathers-twice": "modeling_hubert",
+    "renamed-keys-not-loaded": _LOADING,
+    "saved-under-unloadable-names": "save_pretrained",
+    "late-parameter-loads-on-one-rank": _LOADING,
+    "experts-gathered-out-of-step": "Dbrx",
+    "adapter-reads-a-placeholder": "peft/tuners/(deft|frod|loha|osf|supertuning|tinylora)",
+    "delora-trains-nothing": "Delora",
+    "ln-tuning-copies-a-placeholder": "LNTuning|ln_tuning",
+    "trainable-tokens-need-cuda": "trainable_tokens",
+    "multitask-prompt-saved-empty": "MultitaskPrompt",
+    "gather-race-on-gloo": _NEVER,  # A shim keeps it from happening.
+}
+#: How a bug shows in a script, where the record's pattern names its own scenario's tensors.
+SYMPTOMS = {
+    "repeated-layer-loses-a-name": "second name is missing",
+    "repeated-layer-not-exported": "second name is missing",
+    "frozen-embeddings-left-out": r"missing-keys.*(embed|wte)",
+    "resizing-unnoticed-for-a-local-model": r"missing-keys.*(embed|wte)",
+    "buffers-not-loaded": r"not loaded.*(running_mean|running_var|scale)",
+    "missing-weights-not-initialised": r"not initialised|^IndexError: index 0 is out of bounds",
+    "new-head-takes-wrong-shape": r"wrong-shape.*(score|classifier)",
+    "mismatched-sizes-not-ignored": "size mismatch for",
+    "experts-not-loaded": r"not loaded.*(experts|mlp\.gate\.weight)",
+}
+
+
+def _accumulates(config: dict[str, Any]) -> bool:
+    return bool(config.get("gradient_accumulation_steps", 1) > 1)
+
+
+def _offloads(config: dict[str, Any]) -> bool:
+    zero = config["zero_optimization"]
+    return bool(zero.get("cpu_offload")) or (
+        (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
+    )
+
+
+def _sums_in_fp32(config: dict[str, Any]) -> bool:
+    is_fp32 = config.get("data_types", {}).get("grad_accum_dtype") == "fp32"
+    return bool(is_fp32 and config.get("bf16", {}).get("enabled"))
+
+
+#: The bugs that train wrongly and save whole files, each with the configs that are exposed to it.
+SILENT: dict[str, Callable[[dict[str, Any], str], bool]] = {
+    "stage-2-keeps-the-last-micro-batch": lambda c, _: _accumulates(c) and not _offloads(c),
+    "offload-drops-middle-micro-batches": lambda c, _: (
+        _offloads(c) and c.get("gradient_accumulation_steps", 1) > 2
+    ),
+    "prescaled-loss-divided-again": lambda c, by: _accumulates(c) and by == "transformers",
+    "fp32-sums-train-nothing": lambda c, _: _sums_in_fp32(c),
+    "fp32-sums-skip-a-reduction": lambda c, _: _sums_in_fp32(c),
+    "offloaded-fp32-sums-not-averaged": lambda c, _: _sums_in_fp32(c) and _offloads(c),
+}
+
+
+@dataclass(frozen=True)
+class Match:
+    id: str
+    title: str
+    advice: str
+    #: The next release without it, as ``peft 0.15.1``, if one is known.
+    first_good: str | None
+    link: str | None
+
+
+def _is_affected(requirement: Requirement, situation: Situation) -> bool:
+    version = situation.versions.get(canonicalize_name(requirement.name))
+    return bool(version and requirement.specifier.contains(version, prereleases=True))
+
+
+def _present(situation: Situation) -> list[known_bugs.KnownBug]:
+    return [
+        bug
+        for bug in map(known_bugs.recorded, known_bugs.records())
+        if situation.stage in (*bug.stages, None)
+        and situation.device in bug.devices
+        and bug.min_world_size <= situation.size <= (bug.max_world_size or situation.size)
+        and all(_is_affected(Requirement(each), situation) for each in bug.affected)
+    ]
+
+
+def _first_good(bug: known_bugs.KnownBug, situation: Situation) -> str | None:
+    requirement = Requirement(bug.affected[0])
+    name, installed = requirement.name, Version(situation.versions[requirement.name])
+    listed = re.match(rf"{name} ((?:[\d.]+(?:, )?)+)", known_bugs.records()[bug.id].get("good", ""))
+    later = [v for v in (listed[1].split(", ") if listed else ()) if v and Version(v) > installed]
+    bounds = [each.version for each in requirement.specifier if each.operator == "<"]
+    return f"{name} {min([*later, *bounds], key=Version)}" if later or bounds else None
+
+
+def _match(bug: known_bugs.KnownBug, situation: Situation) -> Match:
+    return Match(bug.id, bug.title, bug.advice, _first_good(bug, situation), bug.link)
+
+
+def _holds(sign: str, text: str) -> bool:
+    patterns = sign.split(" & ")
+    return all(bool(re.search(p.removeprefix("!"), text)) != p.startswith("!") for p in patterns)
+
+
+def shown_by(symptom: str, context: Iterable[str], situation: Situation) -> list[Match]:
+    """``symptom`` is ``Type: message``, where the type of findings is ``WeightsError``."""
+    gather = "" if situation.gathers else "no_gather"
+    text = "\n".join([*context, *situation.traits, json.dumps(situation.config), gather])
+    usual = _NEVER if symptom.startswith("WeightsError") else ""
+    return [
+        _match(bug, situation)
+        for bug in _present(situation)
+        if re.search(SYMPTOMS.get(bug.id, bug.failure), symptom, re.DOTALL)
+        and _holds(SIGNS.get(bug.id, usual), text)
+    ]
+
+
+def exposed_to(situation: Situation) -> list[Match]:
+    """The bugs that no check of files can see, and that this config has on these versions."""
+    return [
+        _match(bug, situation)
+        for bug in (_present(situation) if situation.stage else ())
+        if bug.id in SILENT
+        and situation.config
+        and SILENT[bug.id](situation.config, situation.framework)
+    ]

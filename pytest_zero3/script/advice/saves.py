@@ -1,0 +1,75 @@
+"""The fix for a broken save, in the terms of the framework that the script uses."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pytest_zero3.script.advice.situation import Situation, source_before
+from pytest_zero3.script.save_log import Write
+from pytest_zero3.weights.findings import KINDS, Finding
+
+_NOT_GATHERED = ("nothing-saved", "no-tensors", "empty-tensors", "partial-tensors")
+_ONE_WRITER = "write the file on rank 0 only, as the other ranks have no gathered weights"
+_NOT_THE_SCRIPT = (
+    "the script and the config already do what this save needs, so a library is at fault; "
+    "try other versions with --with, or find the release with zero3 bisect"
+)
+
+
+def fitted(
+    found: Finding, write: Write | None, situation: Situation, *, rank_0_is_whole: bool = False
+) -> Finding:
+    """Replace a finding's general fix. What follows that, such as a way to rescue, stays."""
+    general = KINDS[found.code].fix
+    if not (write and situation.engines and write.source == "live"):
+        return found
+    if not found.fix.startswith(general):
+        return found
+    fix = None
+    if rank_0_is_whole and write.rank:
+        fix = _ONE_WRITER
+    elif found.code in _NOT_GATHERED and situation.stage == 3:
+        fix = _gather(write, situation)
+    elif found.code == "missing-keys" and _is_by_library(write):
+        fix = _NOT_THE_SCRIPT
+    return replace(found, fix=fix + found.fix.removeprefix(general)) if fix else found
+
+
+def _is_by_library(write: Write) -> bool:
+    return bool({"save_model", "save_16bit_model", "save_state"}.intersection(write.callers))
+
+
+def _gather(write: Write, situation: Situation) -> str:
+    source, framework = source_before(write.line), situation.framework
+    if _is_by_library(write) or "get_state_dict(" in source:
+        if not situation.gathers:
+            return situation.set_flag
+        if not _is_by_library(write) and write.rank:
+            return _ONE_WRITER
+        return _NOT_THE_SCRIPT
+    if "GatheredParameters" in source:
+        return (
+            "give GatheredParameters every parameter that is saved, and call state_dict() and "
+            "write the file inside that block; the tensors are empty again after it"
+        )
+    if framework == "lightning":
+        return (
+            "call trainer.save_checkpoint(path) or fabric.save(path, state) on every rank, and "
+            "convert that folder with convert_zero_checkpoint_to_fp32_state_dict"
+        )
+    is_pretrained = "save_pretrained" in write.callers
+    if framework == "deepspeed" and is_pretrained:
+        return (
+            "enter deepspeed.zero.GatheredParameters(list(model.parameters())) on every rank, "
+            "and inside it call save_pretrained on rank 0"
+        )
+    if framework == "transformers":
+        call = "call trainer.save_model(folder) on every rank, in place of this save"
+    elif framework == "deepspeed":
+        call = "call engine.save_16bit_model(folder) on every rank, in place of this save"
+    else:
+        use = (
+            "pass it to save_pretrained as state_dict" if is_pretrained else "save what it returns"
+        )
+        call = f"call accelerator.get_state_dict(model) on every rank, and on rank 0 {use}"
+    return call if situation.gathers else f"{situation.set_flag}, and {call}"

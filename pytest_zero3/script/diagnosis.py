@@ -1,0 +1,137 @@
+"""Puts the `advice` for one run into words."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pytest_zero3.script.advice import crashes, known, placeholders
+from pytest_zero3.script.advice.situation import Situation
+from pytest_zero3.script.data_forms import FORMS
+from pytest_zero3.script.ending import BEFORE_ZERO, COULD_NOT_RUN, Failure
+from pytest_zero3.script.launch import Launch
+from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.save_log import MOST_KEPT, SaveLog
+from pytest_zero3.script.saved import describe_line
+from pytest_zero3.script.verdict import Evidence
+from pytest_zero3.weights.render import render
+from pytest_zero3.world.records import JobResult
+
+_DATA_FILE = re.compile(r"'([^']+\.(?:jsonl?|csv|tsv|txt|parquet))'")
+
+
+def _known_bug(match: known.Match, lead: str = "known bug") -> str:
+    lines = [f"{lead} [{match.id}] {match.title}", f"  fix:   {match.advice}"]
+    lines.append(f"  first good release: {match.first_good or 'none is known'}")
+    return "\n".join([*lines, *([f"  {match.link}"] if match.link else [])])
+
+
+def with_cause(failure: Failure, situation: Situation, plan: Plan) -> Failure:
+    """Add to the failure's text the known bugs that it shows, or else its cause or what it lacks."""
+    error, frames = f"{failure.type}: {failure.message}", crashes.traceback_text(failure.stack)
+    bugs = [] if failure.was_stopped else known.shown_by(error, [frames], situation)
+    parts = list(map(_known_bug, bugs))
+    is_about_zero = failure.excuse in (None, BEFORE_ZERO) and situation.stage in (3, None)
+    if not bugs and is_about_zero and (found := crashes.cause_of(error, failure.stack)):
+        # Before ZeRO has started there are no placeholders, but it can be refused.
+        if not (failure.excuse and found.place):
+            parts.append(f"cause: {found.cause}\nfix:   {found.fix}")
+    elif failure.excuse == COULD_NOT_RUN and not failure.was_stopped:
+        parts += _what_to_add(failure, frames, plan)
+    text = "\n\n".join([failure.text.rstrip(), *parts])
+    return replace(failure, text=text, is_explained=bool(parts))
+
+
+def _what_to_add(failure: Failure, frames: str, plan: Plan) -> Iterator[str]:
+    tiny = "" if plan.tiny else "--tiny "
+    if failure.type == "NameError":
+        yield "The script uses a name that it never defines. Add the code that the poster left out."
+    elif failure.type == "ModuleNotFoundError":
+        yield "For a package, add --with NAME. For a module of the poster's, save it beside the script."
+    elif " from_pretrained " in frames and "--model" not in failure.message:
+        yield f"For a private, gated or absent model, add {tiny}--model NAME=MODEL_TYPE."
+    elif re.search(r" load_(dataset|from_disk) ", frames) and not plan.tiny:
+        yield "With --tiny, a data set that cannot be had gets a stand-in."
+    elif failure.type == "FileNotFoundError" and (file := _DATA_FILE.search(failure.message)):
+        yield (
+            f"If that file is data, add {tiny}--data {file[1]}=FILE with a few sample rows, "
+            f"or in place of FILE one of {', '.join(FORMS)}."
+        )
+
+
+def needs_control(failure: Failure) -> bool:
+    """Whether an exception may have come from a twin, a stand-in or the script, and not ZeRO."""
+    is_deepspeeds = failure.stack and "/deepspeed/" in failure.stack[-1][0]
+    is_echo = any("/torch/distributed/" in frame[0] for frame in failure.stack[-2:])
+    return bool(failure.stack) and not (
+        failure.excuse or failure.is_explained or is_deepspeeds or is_echo
+    )
+
+
+def after_control(failure: Failure, control: Failure | None) -> Failure:
+    """``control`` is how the same run ended at stage 0."""
+
+    def signature(each: Failure) -> object:
+        return each.type, [frame[:2] for frame in each.stack[-1:]], re.sub(r"\d+", "", each.message)
+
+    if not control or signature(control) != signature(failure):
+        return replace(failure, text=f"{failure.text}\n\nAt stage 0 this does not happen.")
+    text = (
+        f"{failure.text}\n\nThe same happens at stage 0. The cause is in the script or its "
+        "libraries, or the script needs the real model's sizes or the real data; see --model and --data."
+    )
+    return replace(failure, text=text, excuse="the script also crashes without ZeRO")
+
+
+def why_no_zero(plan: Plan, launch: Launch) -> str:
+    if plan.config is None and plan.stage is None and not launch.has_deepspeed:
+        return "DeepSpeed never ran; give --config or --zero-stage"
+    return "DeepSpeed never ran: the script built no engine, and no model under zero.Init"
+
+
+def looks_empty(job: JobResult, situation: Situation) -> list[str]:
+    events = job.events()
+    if situation.stage not in (3, None) or not any(each["kind"] == "started" for each in events):
+        return []
+    looks = [each for each in events if each["kind"] == "looked"]
+    output = "".join(record.text("stdout") for record in job.ranks)
+    return [
+        "\n".join(filter(None, [describe_line(line), text]))
+        for line, text in placeholders.explain(looks, output, situation)
+    ]
+
+
+def advice(evidence: Evidence, situation: Situation, log: SaveLog, plan: Plan) -> list[str]:
+    """Paragraphs on known bugs in what was loaded and saved, and on what was not saved."""
+    cases = [(each.findings, ["from_pretrained", each.line or ""]) for each in evidence.loaded]
+    cases += [(each.findings, [str(each.path), *each._savers]) for each in evidence.saved]
+    bugs = [
+        match
+        for findings, context in cases
+        if findings
+        for match in known.shown_by(f"WeightsError: {render(findings)}", context, situation)
+    ]
+    parts = list(map(_known_bug, dict.fromkeys(bugs)))
+    lead = "warning: saved files cannot show it, but this config has the known bug"
+    parts += [_known_bug(match, lead) for match in known.exposed_to(situation)]
+    if lost := sum(kept.copies is None for kept in log.kept):
+        parts.append(
+            f"{lost} sets of weights were replaced or removed unjudged, as keeping them would have "
+            f"taken over {MOST_KEPT >> 30} GB."
+        )
+    if any("save_model" in write.callers for write in log.declined.values()):
+        parts.append(
+            "Trainer wrote rank files in place of a model that from_pretrained can load. "
+            f"To get one, {situation.set_flag}."
+        )
+    is_told = evidence.failure or evidence.doubt or evidence.checks_itself or evidence.looks_empty
+    if not (evidence.saved or is_told):
+        parts.append(_nothing_saved(evidence, plan))
+    return parts
+
+
+def _nothing_saved(evidence: Evidence, plan: Plan) -> str:
+    is_cut_short = evidence.trained and plan.steps
+    steps = " If the script saves after many steps, raise --steps." if is_cut_short else ""
+    return f"Nothing was saved.{steps} If it checks its own results, add --checks-itself."

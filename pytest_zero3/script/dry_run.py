@@ -1,0 +1,157 @@
+"""Runs a launcher's own code up to the point where it would start a script, and says what that is.
+
+This is a program, which `launch` runs with the interpreter of the script's stack. Its argument is a
+JSON file with a command. It replaces that with the fields of a `Launch`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import sys
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any
+
+from pytest_zero3 import patching
+from pytest_zero3.configs import config_file
+from pytest_zero3.errors import Zero3Error
+from pytest_zero3.script import command
+from pytest_zero3.script.rank.journal import callers
+
+_STARTERS = ("accelerate", "trl", "llamafactory", "swift")
+
+
+class Caught(BaseException):
+    """A launcher was about to start these words, with this environment."""
+
+    def __init__(self, words: list[str], env: Any) -> None:
+        self.words, self.env = words, dict(env)
+
+
+class DryRun:
+    def __init__(self, folder: Path, config: str | None) -> None:
+        self._folder, self._config = folder, config
+        self.notes: list[str] = []
+        self.processes: int | None = None
+        self.passes_rank = False
+        self._is_counted = False
+        patching.wrap("catch-torchrun")(self._catch_torchrun)
+        patching.wrap("catch-programs")(self._catch_program)
+        patching.wrap("one-machine")(self._validate)
+        # trl's command builds the script's arguments only to tell them from the launcher's.
+        patching.wrap("idle-arguments")(
+            lambda _, it, *rest: vars(it).update(distributed_state=None)
+        )
+
+    def follow(self, posted: command.Command) -> command.Command:
+        while posted.launcher:
+            try:
+                self._start(posted.launcher, list(posted.words[1:]))
+            except Caught as caught:
+                os.environ.clear()
+                os.environ.update(caught.env)
+                posted = command.parse(caught.words, Path.cwd())
+            else:
+                raise Zero3Error(f"{posted.launcher} started no script")
+        return posted
+
+    def _start(self, program: str, args: list[str]) -> None:
+        sys.argv = [program, *args]
+        package = command.LAUNCHERS[program]
+        if package == "deepspeed":
+            self._deepspeed(args)
+        elif package == "torch":
+            import_module("torch.distributed.run" if program == "torchrun" else program).main(args)
+        elif entries := metadata.entry_points(group="console_scripts", name=program):
+            if package == "llamafactory":  # On a machine without GPUs it would train at once.
+                os.environ["FORCE_TORCHRUN"] = "1"
+                os.environ.setdefault("NPROC_PER_NODE", "gpu")
+            next(iter(entries)).load()()
+        else:
+            raise Zero3Error(f"{program} is not installed; add --with {package}")
+
+    def _deepspeed(self, args: list[str]) -> None:
+        """Its ``main`` would count this machine's GPUs and log in to the reporter's hosts."""
+        given = import_module("deepspeed.launcher.runner").parse_args(args)
+        slots = [host.partition(":")[2] for host in given.include.split("@")]
+        if all(slots):
+            self.processes = sum(len(each.split(",")) for each in slots)
+        elif given.num_gpus > 0:
+            self.processes = given.num_gpus * max(given.num_nodes, 1)
+        self.passes_rank = not given.no_local_rank
+        raise Caught([*_python(given), given.user_script, *given.user_args], os.environ)
+
+    def _catch_torchrun(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        (given,) = args
+        counts = str(given.nproc_per_node), str(given.nnodes).rpartition(":")[2]
+        if all(map(str.isdigit, counts)) and not self._is_counted:
+            self.processes = int(counts[0]) * int(counts[1])
+        words = [*_python(given), given.training_script, *given.training_script_args]
+        raise Caught(words, os.environ)
+
+    def _catch_program(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        given = args[0] if args else kwargs["args"]
+        words = shlex.split(given) if isinstance(given, str) else list(map(str, given))
+        name = os.path.basename(words[0])
+        is_launch = name.startswith("python") or name in command.LAUNCHERS
+        if is_launch and next(callers("subprocess"))[0] in _STARTERS:
+            raise Caught(words, kwargs.get("env") or os.environ)
+        wrapped(*args, **kwargs)
+
+    def _validate(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        (given,) = args
+        self._choose_config(given)
+        asked = given.num_processes
+        result = given, defaults, _ = wrapped(given)
+        if given.use_fsdp or given.use_megatron_lm or given.tpu:
+            raise Zero3Error("this accelerate launch is not for DeepSpeed; check its config")
+        self.processes = int(given.num_processes) if asked or defaults else None
+        self._is_counted = True
+        given.num_machines, given.machine_rank, given.main_process_port = 1, 0, 0
+        given.main_process_ip, given.deepspeed_hostfile = None, None
+        return result
+
+    def _choose_config(self, given: Any) -> None:
+        """Have accelerate read a tidied copy of its config, or ``--config`` for a missing one."""
+        import yaml
+
+        named, ours = given.config_file, config_file.load(self._config, Path.cwd())
+        if named and not os.path.isfile(named):
+            if not self._config:
+                raise Zero3Error(f"{named}: no such file; save it, or give a config with --config")
+            self.notes.append(f"{self._config} stands in for {named}, which does not exist")
+            named = given.config_file = None
+        if content := config_file.for_accelerate(named, Path.cwd()) if named else ours.launch:
+            given.config_file = str(self._folder / "accelerate.yaml")
+            Path(given.config_file).write_text(yaml.safe_dump(content))
+
+
+def _python(given: Any) -> list[str]:
+    return [] if given.no_python else ["python", *(["-m"] if given.module else [])]
+
+
+def main() -> None:
+    del sys.path[0]  # The current folder, which no launcher has on its path.
+    file, before = Path(sys.argv[1]), dict(os.environ)
+    request = json.loads(file.read_text())
+    run, words = DryRun(file.parent, request["config"]), request["words"]
+    try:
+        found = run.follow(command.Command(tuple(words), launcher=words[0]))
+    except Zero3Error as error:
+        file.write_text(json.dumps({"error": str(error)}))
+        return
+    answer = {
+        "argv": found.words,
+        "is_module": found.is_module,
+        "env": {name: value for name, value in os.environ.items() if before.get(name) != value},
+        "processes": run.processes,
+        "passes_rank": run.passes_rank,
+        "notes": run.notes,
+    }
+    file.write_text(json.dumps(answer))
+
+
+if __name__ == "__main__":
+    main()

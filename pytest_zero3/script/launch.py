@@ -1,0 +1,105 @@
+"""What a posted command starts on each rank. The launcher's own code says so, in a `dry_run`."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pytest_zero3 import libraries
+from pytest_zero3.configs.config_file import ConfigFile
+from pytest_zero3.errors import Zero3Error
+from pytest_zero3.output.text import plain
+from pytest_zero3.script.command import Command
+
+if TYPE_CHECKING:
+    from pytest_zero3.stacks.environment import Environment
+
+#: The most ranks taken from a config or a command line, which were meant for a cluster.
+MOST_RANKS = 4
+USUAL_RANKS = 2
+#: What describes the reporter's machines. A world has its own.
+_OF_THE_WORLD = re.compile(
+    r"MASTER_(ADDR|PORT)|(LOCAL_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|\w+_VISIBLE_DEVICES"
+    r"|(NCCL|GLOO)_SOCKET_IFNAME|DS_ACCELERATOR|(OMP|MKL)_NUM_THREADS|ACCELERATE_USE_CPU"
+)
+_NO_DEVICES = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+
+
+@dataclass(frozen=True)
+class Launch:
+    #: The script's path or its module's name, and its arguments.
+    argv: list[str]
+    is_module: bool = False
+    env: dict[str, str] = field(default_factory=dict)
+    #: How many ranks the reporter had, where the command or the config says.
+    processes: int | None = None
+    passes_rank: bool = False
+    #: A sentence for each thing that was changed.
+    notes: list[str] = field(default_factory=list)
+    program: str | None = None
+
+    @property
+    def size(self) -> int:
+        return min(self.processes or USUAL_RANKS, MOST_RANKS)
+
+    @property
+    def has_deepspeed(self) -> bool:
+        """Whether accelerate has been told to use it."""
+        return self.env.get("ACCELERATE_USE_DEEPSPEED") == "true"
+
+
+def resolve(
+    posted: Command, config: ConfigFile, cwd: Path, environment: Environment | None
+) -> Launch:
+    """``config`` is that of ``--config``. An accelerate config applies whatever the launcher."""
+    variables = (environment.variables() if environment else {}) | posted.variables
+    python = str(environment.python) if environment else sys.executable
+    launch = Launch(list(posted.words), posted.is_module)
+    if posted.launcher:
+        launch = _dry_run(list(posted.words), config, cwd, python, variables)
+    versions = environment.versions if environment else libraries.installed()
+    if config.launch and "accelerate" in versions and not launch.has_deepspeed:
+        words = ["accelerate", "launch", "--module", "script"]
+        more = _dry_run(words, config, cwd, python, variables | launch.env)
+        launch = replace(launch, env=launch.env | more.env)
+    devices = posted.variables.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    dropped = sorted(filter(_OF_THE_WORLD.fullmatch, posted.variables))
+    env = posted.variables | launch.env
+    return replace(
+        launch,
+        env={name: value for name, value in env.items() if not _OF_THE_WORLD.fullmatch(name)},
+        processes=launch.processes or config.processes or len([*filter(None, devices)]) or None,
+        notes=[*launch.notes, *(f"{name} is left to this world" for name in dropped)],
+        program="deepspeed" if posted.package == "deepspeed" else posted.launcher,
+    )
+
+
+def _dry_run(
+    words: list[str], config: ConfigFile, cwd: Path, python: str, variables: dict[str, str]
+) -> Launch:
+    with tempfile.TemporaryDirectory(prefix="zero3-launch-") as folder:
+        request = {"words": words, "config": config.name and os.path.abspath(config.name)}
+        (file := Path(folder, "launch.json")).write_text(json.dumps(request))
+        done = subprocess.run(
+            [python, "-m", "pytest_zero3.script.dry_run", file],
+            cwd=cwd,
+            env=os.environ | variables | _NO_DEVICES,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        answer = json.loads(file.read_text())
+    if "error" in answer:
+        raise Zero3Error(answer["error"])
+    if answer == request:
+        last = plain(done.stderr.strip() or done.stdout.strip()).splitlines()[-1:]
+        raise Zero3Error(f"{words[0]} refuses this command or its config: {''.join(last)}")
+    return Launch(**answer)

@@ -1,0 +1,39 @@
+"""What the ranks found when they checked their own parts of a model that was loaded or merged."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from pytest_zero3.script.saved import describe_line
+from pytest_zero3.weights.findings import Finding
+from pytest_zero3.world.records import RankRecord
+
+
+@dataclass(frozen=True)
+class LoadedWeights:
+    """One model that a script loaded under ZeRO-3, or one merge into placeholders."""
+
+    #: ``loaded`` or ``merged``.
+    action: str
+    name: str
+    line: str | None
+    tensors: int
+    findings: tuple[Finding, ...]
+
+
+def collect(ranks: Sequence[RankRecord]) -> list[LoadedWeights]:
+    """One entry for each model and line, with the keys that any rank found wrong."""
+    found: dict[tuple[str, str, str | None], LoadedWeights] = {}
+    for event in (each for record in ranks for each in record.events):
+        if event["kind"] != "checked":
+            continue
+        key = event["action"], event["name"], describe_line(event["line"])
+        known = found.get(key) or LoadedWeights(*key, event["tensors"], ())
+        findings = {each.message: each for each in known.findings}
+        for fields in event["findings"]:
+            old = findings.get(fields["message"]) or Finding(**fields)
+            keys = tuple(dict.fromkeys([*old.keys, *fields["keys"]]))
+            findings[old.message] = replace(old, keys=keys)
+        found[key] = replace(known, findings=tuple(findings.values()))
+    return list(found.values())

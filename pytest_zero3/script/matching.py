@@ -1,0 +1,88 @@
+"""Which live weights a saved set should equal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from pytest_zero3.script.moments import LiveModel
+from pytest_zero3.weights.base import Weights
+from pytest_zero3.weights.checkpoint import Checkpoint
+from pytest_zero3.weights.names import common_prefix, without_wrappers
+from pytest_zero3.weights.peft_names import looks_like_lora
+
+
+@dataclass(frozen=True)
+class Truth:
+    model: LiveModel
+    weights: Weights
+    #: The keys of `weights` whose values are known.
+    known: set[str]
+
+    def has_values_for(self, saved: Weights) -> bool:
+        """A key that is in neither may be one that the saver renamed, from any of the model's."""
+        unknown = self.weights.specs.keys() - self.known
+        is_renamed = not saved.specs.keys() <= self.weights.specs.keys()
+        return not (unknown if is_renamed else unknown.intersection(saved))
+
+
+def truths(found: Checkpoint, saved: Weights, models: list[LiveModel]) -> list[Truth]:
+    """All that these weights may rightly equal, the likeliest first."""
+    order = ("saver", "trained", "other")
+    ranked = sorted(models, key=lambda model: order.index(model.role))
+    if found.is_raw:
+        ranked = [model for model in ranked if model.role == "saver"] or ranked
+    return [truth for model in ranked for truth in _of_model(found, saved, model)]
+
+
+def _of_model(found: Checkpoint, saved: Weights, model: LiveModel) -> Iterator[Truth]:
+    names = list(model.manifest.adapters)
+    if found.is_adapter:
+        for name in [found.folder.name] if found.folder.name in names else names:
+            adapter = model.adapter(name)
+            if adapter and (model.role == "saver" or _fits(saved, adapter[0])):
+                yield Truth(model, *adapter)
+        return
+    whole, known = model.whole()
+    if not (found.is_standard or _fits(saved, whole)):
+        whole, known = _prefixed(whole, known, common_prefix(saved, whole))
+    is_own_save = model.role == "saver" and found.is_standard
+    if is_own_save or _fits(saved, whole):
+        yield Truth(model, replace(whole, optional=_optional(found, saved, model, whole)), known)
+        return
+    for adapter in filter(None, map(model.adapter, names)):
+        if _fits(saved, adapter[0]):
+            yield Truth(model, *adapter)
+
+
+def _fits(saved: Weights, live: Weights) -> bool:
+    """Whether most of the saved keys are this model's."""
+    names = {without_wrappers(key) for key in live}
+    return 2 * sum(without_wrappers(key) in names for key in saved) > len(saved)
+
+
+def _prefixed(whole: Weights, known: set[str], prefix: str) -> tuple[Weights, set[str]]:
+    """The model as a wrapper's state dict names it."""
+    return replace(
+        whole,
+        specs={prefix + key: spec for key, spec in whole.specs.items()},
+        load=lambda key: whole.load(key.removeprefix(prefix)),
+        ties={prefix + k: tuple(prefix + name for name in v) for k, v in whole.ties.items()},
+        per_rank={prefix + key: each for key, each in (whole.per_rank or {}).items()},
+    ), {prefix + key for key in known}
+
+
+def _optional(
+    found: Checkpoint, saved: Weights, model: LiveModel, whole: Weights
+) -> frozenset[str]:
+    manifest = model.manifest
+    absent = {key for key in whole if not any(k in saved for k in whole.ties.get(key, [key]))}
+    # A part saved on purpose, under a name of its own, is held only to what it has.
+    if not found.is_standard and any(not key.endswith(manifest.buffers) for key in absent):
+        return frozenset(whole)
+    if found.is_raw:
+        return frozenset(model.excluded)
+    # A model may be saved without its adapters.
+    adapters = {key for keys in manifest.adapters.values() for key in keys.own}
+    adapters.update(filter(looks_like_lora, absent))
+    return frozenset([*manifest.ignored_on_save, *adapters, *model.excluded])

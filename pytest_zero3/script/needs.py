@@ -1,0 +1,78 @@
+"""Which packages a posted command needs."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from pytest_zero3.script import versions
+from pytest_zero3.script.command import Command
+from pytest_zero3.stacks import distributions
+
+#: Those with a command of their own, which get a stack of their own where they are not installed.
+FRAMEWORKS = frozenset({"llamafactory", "ms-swift"})
+_QUANTIZES = re.compile(rb"BitsAndBytesConfig|load_in_[48]bit|quantization_bit|quant_bits")
+_MOST_FILES, _MOST_BYTES = 200, 1_000_000
+
+
+@dataclass(frozen=True)
+class Needs:
+    #: The top-level modules that its scripts import, and the modules beside them that those do.
+    modules: frozenset[str] = frozenset()
+    #: The packages that it needs in any case.
+    named: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, posted: Command, cwd: Path) -> Needs:
+        files, modules = posted.python_files(cwd), set()
+        if posted.is_module:
+            modules.add(posted.words[0].partition(".")[0])
+        named = {posted.package or "torch"} - {"torch"}
+        configs = [cwd / word for word in posted.words if word.endswith((".yaml", ".yml"))]
+        texts = [os.fsencode(" ".join(posted.words)), *map(_read, filter(os.path.isfile, configs))]
+        for file in files:  # It grows as local modules are found.
+            texts.append(_read(file))
+            for module in _imports(texts[-1]):
+                modules.add(module.partition(".")[0])
+                ends = (module.replace(".", "/") + end for end in (".py", "/__init__.py"))
+                places = [folder / end for end in ends for folder in (file.parent, cwd)]
+                new = [
+                    each for each in dict.fromkeys(places) if each.is_file() and each not in files
+                ]
+                files += new if len(files) < _MOST_FILES else []
+        named |= {"bitsandbytes"} if any(map(_QUANTIZES.search, texts)) else set()
+        named |= {"peft"} if "--use_peft" in posted.words else set()
+        named |= {"ms-swift"} if "swift" in modules and not (cwd / "swift").exists() else set()
+        return cls(frozenset(modules), frozenset(named))
+
+    def packages(self, found: versions.Versions) -> set[str]:
+        """Those of its packages that are known, installed, or listed in the report.
+
+        A guess from a module's name could install a stranger's package.
+        """
+        listed = {canonicalize_name(top) for top in self.modules} & {*versions.KNOWN, *found.first}
+        installed = distributions.installed_here()
+        installed.pop(distributions.PLUGIN, None)
+        here = (name for name, each in installed.items() if self.modules & set(each.modules()))
+        return {*self.named, *listed, *here}
+
+
+def _read(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(_MOST_BYTES)
+
+
+def _imports(source: bytes) -> set[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):  # Running it gives the better message.
+        return set()
+    modules = {alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names}
+    return modules | {
+        n.module or "" for n in nodes if isinstance(n, ast.ImportFrom) and not n.level
+    }

@@ -1,0 +1,99 @@
+"""Lets LLaMA-Factory run without torchaudio, and in a tiny run without its data."""
+
+from __future__ import annotations
+
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import inspect
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+from pytest_zero3 import patching
+from pytest_zero3.errors import Zero3Error
+from pytest_zero3.script.data_forms import ANY, rows
+from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.rank import data
+from pytest_zero3.script.rank.journal import callers, note
+
+_FORMS = {"pt": "text", "rm": "preference", "kto": "unpaired"}
+_AUDIO = "torchaudio"
+
+
+class _NoAudio(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Answers LLaMA-Factory's own ``import torchaudio``. All others find that it is absent."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        importers = (package for package, _ in callers("_frozen_importlib", "importlib"))
+        if name == _AUDIO and next(importers, None) == "llamafactory":
+            return importlib.machinery.ModuleSpec(name, self)
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        def refuse(name: str) -> Any:
+            if name.startswith("__"):
+                raise AttributeError(name)
+            raise Zero3Error(
+                "audio needs torchaudio; add --with torchaudio==VERSION for this torch"
+            )
+
+        vars(module)["__getattr__"] = refuse
+        # Whoever asks whether it is installed goes by this.
+        module.__spec__ = None
+        note("LLaMA-Factory runs without torchaudio")
+
+
+def install(plan: Plan) -> None:
+    @patching.edit("llamafactory-audio")
+    def do_without_audio(*_: object) -> None:
+        if not importlib.util.find_spec(_AUDIO):
+            sys.meta_path.append(_NoAudio())
+
+    if not plan.tiny:
+        return
+    stages: list[str] = []
+
+    @patching.wrap("llamafactory-data")
+    def look_up(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        call = inspect.signature(wrapped).bind(*args, **kwargs).arguments
+        if "stage" in call:
+            stages.append(call["stage"])
+            call["data_args"].preprocessing_num_workers = None
+            return wrapped(*args, **kwargs)
+        names, folder = call.values()
+        return [_entry(plan, wrapped, name, folder, stages[-1]) for name in names or ()]
+
+
+def _entry(plan: Plan, look_up: Any, name: str, folder: Any, stage: str) -> Any:
+    """A data set's own entry where its file is here, and otherwise one for a stand-in."""
+    try:
+        (entry,) = look_up([name], folder)
+    except ValueError:
+        entry = None
+    choice = data.chosen_for(plan, [name])
+    if entry and not choice and os.path.exists(os.path.join(str(folder), entry.dataset_name)):
+        return entry
+    choice = choice or plan.data.get(ANY) or _FORMS.get(stage, "chat")
+    forms = {
+        "text": rows(["instruction"]),
+        "chat": rows(["instruction", "output"]),
+        "prompt": rows(["instruction", "output"]),
+        "preference": rows(["instruction", "chosen", "rejected"]),
+        "unpaired": rows(["instruction", "output", "kto_tag"]),
+    }
+    found = data.rows_for(name, choice, forms)
+    file = data.write_rows(plan, found, "stand-in.jsonl")
+    if entry and choice not in forms:  # The user's file is in the form that the entry describes.
+        entry.load_from, entry.dataset_name = "file", file
+        return entry
+    entry = sys.modules["llamafactory.data.parser"].DatasetAttr("file", file)
+    entry.ranking = "chosen" in found[0]
+    if "conversations" in found[0]:
+        entry.formatting = "sharegpt"
+    for role, column in {"query": "input", "response": "output"}.items():
+        setattr(entry, role, column if column in found[0] else None)
+    for column in found[0].keys() & {"chosen", "rejected", "kto_tag"}:
+        setattr(entry, column, column)
+    return entry

@@ -1,0 +1,131 @@
+"""Holds a twin that was loaded under ZeRO-3 to what the same call gives without ZeRO.
+
+Each rank checks its own partitions, so this takes no collective.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import io
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from pytest_zero3.script.advice.crashes import LOAD_WHOLE
+from pytest_zero3.script.rank.journal import reached, script_line, tell
+from pytest_zero3.script.rank.lending import on_cpu
+from pytest_zero3.unsharded import unsharded
+from pytest_zero3.weights import partitions
+from pytest_zero3.weights.findings import Finding, Tally
+
+#: ``zero.Init`` casts to the config's dtype, so values may have been rounded twice.
+_ROUNDING = 2**-6
+_FIX = f"load the model {LOAD_WHOLE}"
+
+
+def _model(loaded: Any) -> Any:
+    return loaded[0] if isinstance(loaded, tuple) else loaded
+
+
+def _without_zero(load: Callable[..., Any], kwargs: dict[str, Any], seed: int) -> dict[str, Any]:
+    import torch
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    with contextlib.ExitStack() as stack:
+        for context in (unsharded(), torch.random.fork_rng([])):
+            stack.enter_context(context)
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        stack.callback(logging.set_verbosity, level)
+        logging.set_verbosity_error()
+        torch.default_generator.manual_seed(seed)
+        return dict(_model(load(**_fresh(kwargs))).state_dict())
+
+
+def _fresh(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """``from_pretrained`` changes the dictionaries that it is given."""
+    return {key: copy.copy(each) if type(each) is dict else each for key, each in kwargs.items()}
+
+
+def checked(name: str, load: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+    """Call ``load(**kwargs)``, and tell the controller whether it gave the weights in the file."""
+    try:
+        loaded = load(**_fresh(kwargs))
+    except Exception as error:
+        if "started" in reached:
+            _excuse_if_alike(error, load, kwargs)
+        raise
+    live = dict(_model(loaded).named_parameters(remove_duplicate=False))
+    if any(map(partitions.is_partitioned, live.values())):
+        live |= dict(_model(loaded).named_buffers(remove_duplicate=False))
+        truth, again = (_without_zero(load, kwargs, seed) for seed in (0, 1))
+        tell(
+            {
+                "kind": "checked",
+                "action": "loaded",
+                "name": name,
+                "line": script_line(),
+                "tensors": len(truth),
+                "findings": [asdict(each) for each in _compare(live, truth, again)],
+            }
+        )
+    return loaded
+
+
+def _excuse_if_alike(error: Exception, load: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+    try:
+        _without_zero(load, kwargs, 0)
+    except Exception as other:
+        if type(other) is type(error):
+            reason = "the same load fails without ZeRO"
+            tell({"kind": "excused", "error": type(error).__name__, "reason": reason})
+
+
+def _compare(live: dict[str, Any], truth: dict[str, Any], again: dict[str, Any]) -> list[Finding]:
+    """What differs between the two loads without ZeRO is new, and is in no file."""
+    torch, tally = sys.modules["torch"], Tally()
+    for key in (key for key in truth if key in live and not live[key].is_meta):
+        tensor, expected = live[key], on_cpu(truth[key])
+        if (shape := partitions.whole_shape(tensor)) != tuple(expected.shape):
+            tally.add(
+                "wrong-shape",
+                key,
+                "loading gave other shapes than it does without ZeRO",
+                expected=str(list(expected.shape)),
+                found=str(list(shape)),
+                cause="the loader took a shape from a placeholder, or from another tensor",
+                fix=_FIX,
+            )
+            continue
+        start, stop = 0, expected.numel()
+        if partitions.is_partitioned(tensor):
+            rank = torch.distributed.get_rank(partitions.group_of(tensor))
+            start, stop = partitions.regions(tensor)[rank]
+        elif os.environ["RANK"] != "0":  # The engine will send it rank 0's.
+            continue
+        found = on_cpu(partitions.local_values(tensor)).reshape(-1)[: stop - start].double()
+        wanted = expected.reshape(-1)[start:stop].double()
+        if len(found) < len(wanted) or not len(found):  # It is on NVMe, or all padding.
+            continue
+        if not expected.equal(on_cpu(again[key])):
+            is_unwritten = not found.abs().max() <= 100 * expected.abs().max()
+            if is_unwritten or (len(found) > 1 and wanted.all() and not found.any()):
+                tally.add(
+                    "wrong-values",
+                    key,
+                    "new weights were not initialised",
+                    cause="the initialiser wrote to their placeholders, so they hold unwritten memory",
+                    fix=_FIX,
+                )
+        elif not found.allclose(wanted, rtol=_ROUNDING, atol=1e-6, equal_nan=True):
+            tally.add(
+                "wrong-values",
+                key,
+                "weights were not loaded from the file",
+                cause="under ZeRO-3 the loader skipped them, or initialised them afterwards",
+                fix=_FIX,
+            )
+    return tally.findings()

@@ -1,0 +1,102 @@
+"""How large each parameter of a twin is in the real model."""
+
+from __future__ import annotations
+
+import copy
+import math
+import re
+import sys
+from typing import Any, NamedTuple
+
+from pytest_zero3.tiny.shrink import Values, at_full_width
+from pytest_zero3.tiny.sizes import WIDTHS
+from pytest_zero3.unsharded import unsharded
+from pytest_zero3.weights import partitions
+from pytest_zero3.weights.names import without_wrappers
+from pytest_zero3.weights.peft_names import rank_axis
+
+#: What peft puts into the name of a parameter that it wraps or copies.
+_WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+
+#: By model name, and by type for copies that have lost it: the real config and the small one.
+_configs: dict[str, tuple[Values | None, Values]] = {}
+
+
+class RealSizes(NamedTuple):
+    #: The number of elements of each parameter, by its id.
+    elements: dict[int, int]
+    #: How many times wider the real model is. None where nothing in this one was shrunk.
+    widening: float | None
+
+
+def remember(name: str, real: Values | None, small: Values) -> None:
+    """Where the ``real`` config is unknown, the defaults of its type are taken for it."""
+    _configs.setdefault(name, (real, small))
+    _configs.setdefault(f"type:{small.get('model_type')}", (real, small))
+
+
+def _width(config: Any) -> int | None:
+    parts = (config, getattr(config, "text_config", None))
+    widths = (getattr(part, name, None) for part in parts for name in WIDTHS.split())
+    return next((each for each in widths if isinstance(each, int)), None)
+
+
+def _real_model(model: Any) -> Any:
+    """The real model on the meta device, with the twin's layers. None if this is no twin."""
+    config = model.config
+    found = _configs.get(str(config.name_or_path)) or _configs.get(f"type:{config.model_type}")
+    if not found:
+        return None
+    real, small = found
+    cls = type(config)
+    with unsharded(), sys.modules["torch"].device("meta"):
+        try:
+            wide = at_full_width(real or cls().to_dict(), small)
+            if small.get("model_type") != config.model_type:  # The text part of a larger model.
+                wide = wide.get("text_config", wide)
+            return type(model)(cls.from_dict(copy.deepcopy(wide)))
+        except Exception:  # Whatever a model's own code raises. Its sizes are then the twin's.
+            return None
+
+
+def real_sizes(root: Any) -> RealSizes:
+    elements = {id(each): math.prod(partitions.whole_shape(each)) for each in root.parameters()}
+    library = sys.modules.get("transformers.modeling_utils")
+    widening, pending = None, [root] if library else []
+    while pending:
+        module = pending.pop(0)
+        if (
+            library
+            and isinstance(module, library.PreTrainedModel)
+            and (real := _real_model(module))
+        ):
+            factor = (_width(real.config) or 1) / (_width(module.config) or 1)
+            elements |= _scaled(module, real, factor)
+            widening = widening or factor
+        else:
+            pending += module.children()
+    return RealSizes(elements, widening)
+
+
+def _scaled(twin: Any, real: Any, factor: float) -> dict[int, int]:
+    shapes = {name: tuple(p.shape) for name, p in real.named_parameters(remove_duplicate=False)}
+    named = {
+        _WRAPPING.sub("", f".{without_wrappers(name)}")[1:]: each
+        for name, each in twin.named_parameters(remove_duplicate=False)
+    }
+    width, elements = _width(twin.config), {}
+    for name, each in twin.named_parameters():
+        name = _WRAPPING.sub("", f".{without_wrappers(name)}")[1:]
+        shape = shapes.get(name)
+        if (
+            shape is None
+        ):  # An adapter's sides are those of the weight that it adapts, but its rank.
+            sides = {width: round((width or 0) * factor)}
+            owners = (f"{name.rsplit('.', cut)[0]}.weight" for cut in (2, 3))
+            if owner := next((key for key in owners if key in shapes and key in named), None):
+                sides |= zip(partitions.whole_shape(named[owner]), shapes[owner], strict=False)
+            rank = rank_axis(name)
+            own = enumerate(partitions.whole_shape(each))
+            shape = tuple(side if axis == rank else sides.get(side, side) for axis, side in own)
+        elements[id(each)] = math.prod(shape)
+    return elements

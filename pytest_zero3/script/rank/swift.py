@@ -1,0 +1,74 @@
+"""Gives ms-swift's command line local models and data, in a tiny run.
+
+It would fetch all of a model's weights before transformers sees the name, and from ModelScope.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+
+from pytest_zero3.errors import Zero3Error
+from pytest_zero3.script.data_forms import ANY, Row, cell, rows
+from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.rank import data, stand_ins
+from pytest_zero3.script.rank.journal import note
+
+_MODELS = ("model", "ref_model", "reward_model", "teacher_model")
+_DATA = ("dataset", "val_dataset")
+_FORMS = {"grpo": "prompt", "ppo": "prompt", "kto": "unpaired", "gkd": "chat"}
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+
+
+def adapt(plan: Plan) -> list[str]:
+    """The script's path and arguments, with those replaced that name a model or data."""
+    words = [
+        part
+        for word in plan.argv
+        for part in (word.split("=", 1) if word.startswith("--") else [word])
+    ]
+    command = os.path.basename(words[0]).removesuffix(".py")
+    form = "text" if command == "pt" else "chat"
+    if command == "rlhf":
+        kind = words[words.index("--rlhf_type") + 1] if "--rlhf_type" in words[:-1] else "dpo"
+        form = _FORMS.get(kind, "preference")
+    option = None
+    for place, word in enumerate(words):
+        if word.startswith("--"):
+            option = word[2:].replace("-", "_")
+        elif option in _MODELS:
+            words[place] = _model_folder(plan, word)
+        elif option in _DATA:
+            words[place] = _data_file(plan, word, form)
+    return words
+
+
+def _model_folder(plan: Plan, name: str) -> str:
+    if folder := stand_ins.folder_for(plan, name, {}):
+        return folder
+    if os.path.exists(name):
+        return name
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(name, allow_patterns=_SMALL_FILES)
+    except (OSError, ValueError):
+        raise Zero3Error(f"{name} cannot be had; add --model {name}=MODEL_TYPE") from None
+    note(f"the config and tokenizer of {name} come from the Hugging Face Hub")
+    return str(folder)
+
+
+def _data_file(plan: Plan, word: str, form: str) -> str:
+    name = re.sub(r"#\d+$", "", word)
+    choice = data.chosen_for(plan, [name, word])
+    if not choice and os.path.exists(name):
+        return word
+    chat = rows(["messages"])
+    forms: dict[str, list[Row]] = {
+        "text": [{"messages": row["messages"][1:]} for row in chat],
+        "prompt": [{"messages": r["messages"][:1], "solution": "7"} for r in chat],
+        "preference": [r | {"rejected_response": cell("rejected", n)} for n, r in enumerate(chat)],
+        "unpaired": [row | {"label": bool(number % 2)} for number, row in enumerate(chat)],
+    }
+    found = data.rows_for(name, choice or plan.data.get(ANY) or form, forms)
+    return data.write_rows(plan, found, "stand-in.jsonl") + word[len(name) :]

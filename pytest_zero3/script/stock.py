@@ -1,0 +1,128 @@
+"""The script for a config that was posted alone: a Trainer fine-tune, a save and a resume.
+
+It is run as ``stock.py full|lora FOLDER``, and takes its settings from the config, as Trainer
+refuses any that disagree with it.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from pytest_zero3.script.options import STOCK_MODEL
+
+#: Trainer's argument for each setting of a DeepSpeed config.
+_ARGUMENTS = {
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "max_grad_norm",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.betas.0": "adam_beta1",
+    "optimizer.params.betas.1": "adam_beta2",
+    "optimizer.params.eps": "adam_epsilon",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "learning_rate",
+    "bf16.enabled": "bf16",
+    "fp16.enabled": "fp16",
+}
+_STEPS, _SAVE_AT = 3, 2
+#: How far a resumed run may end from the whole one, as a share of its last step.
+_DRIFT = 0.05
+
+
+def _look_up(config: Any, path: str) -> Any:
+    for part in path.split("."):
+        if isinstance(config, list):
+            config = dict(enumerate(config)).get(int(part))
+        else:
+            config = config.get(part) if isinstance(config, dict) else None
+    return config
+
+
+def _settings() -> dict[str, Any]:
+    settings: dict[str, Any] = {"learning_rate": 1e-3, "lr_scheduler_type": "constant"}
+    if (precision := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):
+        settings[precision] = True
+    if (file := os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")) == "none":
+        return settings
+    from pytest_zero3.configs import deepspeed_json
+
+    config = deepspeed_json.read(file)
+    for path, name in _ARGUMENTS.items():
+        if (value := _look_up(config, path)) not in (None, "auto"):
+            settings[name] = json.loads(value) if isinstance(value, str) else value
+    if not (settings.get("bf16") or settings.get("fp16")):
+        left = [name for name in ("bf16", "fp16") if _look_up(config, f"{name}.enabled") == "auto"]
+        settings |= dict.fromkeys(left[:1], True)
+    # These were worked out for a long run.
+    schedule = _look_up(config, "scheduler.params") or {}
+    schedule |= dict.fromkeys(schedule.keys() & {"warmup_num_steps", "total_num_steps"}, "auto")
+    schedule |= dict.fromkeys(schedule.keys() & {"warmup_min_lr", "warmup_max_lr"}, "auto")
+    if _look_up(config, "fp16.enabled"):  # The first steps would only lower the scale.
+        config["fp16"]["initial_scale_power"] = 4
+    for name in ("ACCELERATE_DEEPSPEED_CONFIG_FILE", "ACCELERATE_CONFIG_DS_FIELDS"):
+        os.environ.pop(name, None)
+    return settings | {"deepspeed": config}
+
+
+def _train(
+    kind: str, folder: Path, settings: dict[str, Any], resume: Path | None
+) -> dict[int, Any]:
+    """Returns the true weights before the first step and after each, by step."""
+    import copy
+
+    import torch
+    import transformers
+
+    from pytest_zero3.weights.snapshots import snapshot
+
+    arguments = transformers.TrainingArguments(
+        str(folder), max_steps=_STEPS, save_steps=_SAVE_AT, **copy.deepcopy(settings)
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(STOCK_MODEL)
+    if kind == "lora":
+        import peft
+
+        lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+        model = peft.get_peft_model(model, lora)
+    weights = {}
+
+    class Record(transformers.TrainerCallback):  # type: ignore[misc]
+        def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+            weights[state.global_step] = snapshot(model)
+
+        on_train_begin = on_step_end
+
+    tokens = torch.randint(4, 60, (256, 16), generator=torch.Generator().manual_seed(0))
+    rows = [{"input_ids": each, "labels": each} for each in tokens]
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[Record()])
+    trainer.train(resume_from_checkpoint=resume and str(resume))
+    trainer.save_model()
+    trainer.accelerator.wait_for_everyone()
+    return weights
+
+
+def _distance(one: Any, other: Any) -> float:
+    return float(sum((one[k].double() - other[k].double()).square().sum() for k in one) ** 0.5)
+
+
+def main() -> None:
+    from pytest_zero3.weights import assert_same_weights
+
+    kind, folder, settings = sys.argv[1], Path(sys.argv[2]), _settings()
+    whole = _train(kind, folder / kind, settings, None)
+    assert _distance(whole[0], whole[_SAVE_AT]), "training did not change any weight"
+    checkpoint = folder / kind / f"checkpoint-{_SAVE_AT}"
+    resumed = _train(kind, folder / f"{kind}-resumed", settings, checkpoint)
+    assert_same_weights(resumed[_SAVE_AT], whole[_SAVE_AT])
+    drift, step = (_distance(each, whole[_STEPS]) for each in (resumed[_STEPS], whole[_SAVE_AT]))
+    assert drift <= _DRIFT * step, (
+        f"after a resume, a step of size {step:.3g} ends {drift:.3g} away from the unbroken run's; "
+        "the optimizer's or the scheduler's state was not restored"
+    )
+
+
+if __name__ == "__main__":
+    main()
