@@ -61,7 +61,7 @@ class ConfigFile:
         return config
 
     def variables(self, stage: int | None, folder: Path) -> dict[str, str]:
-        """Have accelerate use this JSON or this stage, where no launcher has told it what to use."""
+        """Have accelerate use this JSON or this stage, where no launcher has set it up."""
         found = {} if stage is None else {"DEEPSPEED_ZERO_STAGE": str(stage)}
         if self.json is not None:
             (file := folder / "deepspeed.json").write_text(json.dumps(self.json))

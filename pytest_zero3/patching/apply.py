@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable
 from importlib.machinery import PathFinder
 from typing import Any
@@ -97,6 +98,16 @@ def edit(name: str) -> Callable[[Editor], Editor]:
     return register
 
 
+def _around_classmethod(original: Any, wrapper: Wrapper) -> Any:
+    """A real function. Frameworks patch these through ``__func__``, which would bypass wrapt."""
+
+    @functools.wraps(original)
+    def call(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(original.__get__(cls), cls, args, kwargs)
+
+    return classmethod(call)
+
+
 def wrap(name: str) -> Callable[[Wrapper], Wrapper]:
     """Decorate a function that is called in place of each target of this patch.
 
@@ -107,7 +118,12 @@ def wrap(name: str) -> Callable[[Wrapper], Wrapper]:
         @edit(name)
         def wrap_each(module: Any, names: list[str]) -> None:
             for each in names:
-                wrap_function_wrapper(module, each, wrapper)
+                *owners, last = each.split(".")
+                owner = functools.reduce(getattr, owners, module)
+                if isinstance(method := inspect.getattr_static(owner, last, None), classmethod):
+                    setattr(owner, last, _around_classmethod(method.__func__, wrapper))
+                else:
+                    wrap_function_wrapper(module, each, wrapper)
 
         return wrapper
 

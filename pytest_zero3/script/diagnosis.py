@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytest_zero3.script.advice import crashes, known, placeholders
+from pytest_zero3.script.advice import crashes, known, placeholders, saves
 from pytest_zero3.script.advice.situation import Situation
 from pytest_zero3.script.data_forms import FORMS
 from pytest_zero3.script.ending import BEFORE_ZERO, COULD_NOT_RUN, Failure
@@ -28,7 +28,7 @@ def _known_bug(match: known.Match, lead: str = "known bug") -> str:
 
 
 def with_cause(failure: Failure, situation: Situation, plan: Plan) -> Failure:
-    """Add to the failure's text the known bugs that it shows, or else its cause or what it lacks."""
+    """Add to the failure's text the known bugs that it shows, its cause, or what it lacks."""
     error, frames = f"{failure.type}: {failure.message}", crashes.traceback_text(failure.stack)
     bugs = [] if failure.was_stopped else known.shown_by(error, [frames], situation)
     parts = list(map(_known_bug, bugs))
@@ -48,7 +48,7 @@ def _what_to_add(failure: Failure, frames: str, plan: Plan) -> Iterator[str]:
     if failure.type == "NameError":
         yield "The script uses a name that it never defines. Add the code that the poster left out."
     elif failure.type == "ModuleNotFoundError":
-        yield "For a package, add --with NAME. For a module of the poster's, save it beside the script."
+        yield "For a package, add --with NAME. Save a module of the poster's beside the script."
     elif " from_pretrained " in frames and "--model" not in failure.message:
         yield f"For a private, gated or absent model, add {tiny}--model NAME=MODEL_TYPE."
     elif re.search(r" load_(dataset|from_disk) ", frames) and not plan.tiny:
@@ -79,7 +79,8 @@ def after_control(failure: Failure, control: Failure | None) -> Failure:
         return replace(failure, text=f"{failure.text}\n\nAt stage 0 this does not happen.")
     text = (
         f"{failure.text}\n\nThe same happens at stage 0. The cause is in the script or its "
-        "libraries, or the script needs the real model's sizes or the real data; see --model and --data."
+        "libraries, or the script needs the real model's sizes or the real data; "
+        "see --model and --data."
     )
     return replace(failure, text=text, excuse="the script also crashes without ZeRO")
 
@@ -90,15 +91,17 @@ def why_no_zero(plan: Plan, launch: Launch) -> str:
     return "DeepSpeed never ran: the script built no engine, and no model under zero.Init"
 
 
-def looks_empty(job: JobResult, situation: Situation) -> list[str]:
+def looks_empty(job: JobResult, situation: Situation, *, has_trouble: bool) -> list[str]:
+    """With trouble to report, only what the script's own lines have looked at is explained."""
     events = job.events()
-    if situation.stage not in (3, None) or not any(each["kind"] == "started" for each in events):
+    if situation.stage != 3 or not any(each["kind"] == "started" for each in events):
         return []
     looks = [each for each in events if each["kind"] == "looked"]
     output = "".join(record.text("stdout") for record in job.ranks)
     return [
         "\n".join(filter(None, [describe_line(line), text]))
         for line, text in placeholders.explain(looks, output, situation)
+        if line or not has_trouble
     ]
 
 
@@ -113,6 +116,9 @@ def advice(evidence: Evidence, situation: Situation, log: SaveLog, plan: Plan) -
         for match in known.shown_by(f"WeightsError: {render(findings)}", context, situation)
     ]
     parts = list(map(_known_bug, dict.fromkeys(bugs)))
+    fixes = (each.fix for saved in evidence.saved for each in saved.findings)
+    if not bugs and any(fix.startswith(saves.NOT_THE_SCRIPT) for fix in fixes):
+        parts.append("No known bug fits. Try other versions with --with, or run zero3 bisect.")
     lead = "warning: saved files cannot show it, but this config has the known bug"
     parts += [_known_bug(match, lead) for match in known.exposed_to(situation)]
     if lost := sum(kept.copies is None for kept in log.kept):
@@ -120,7 +126,8 @@ def advice(evidence: Evidence, situation: Situation, log: SaveLog, plan: Plan) -
             f"{lost} sets of weights were replaced or removed unjudged, as keeping them would have "
             f"taken over {MOST_KEPT >> 30} GB."
         )
-    if any("save_model" in write.callers for write in log.declined.values()):
+    exports = {each.path.parent for each in evidence.saved if each.path.suffix}
+    if any("save_model" in s._savers and s.path.parent not in exports for s in evidence.saved):
         parts.append(
             "Trainer wrote rank files in place of a model that from_pretrained can load. "
             f"To get one, {situation.set_flag}."

@@ -20,8 +20,6 @@ from pytest_zero3.errors import Zero3Error
 from pytest_zero3.script import command
 from pytest_zero3.script.rank.journal import callers
 
-_STARTERS = ("accelerate", "trl", "llamafactory", "swift")
-
 
 class Caught(BaseException):
     """A launcher was about to start these words, with this environment."""
@@ -96,7 +94,8 @@ class DryRun:
         words = shlex.split(given) if isinstance(given, str) else list(map(str, given))
         name = os.path.basename(words[0])
         is_launch = name.startswith("python") or name in command.LAUNCHERS
-        if is_launch and next(callers("subprocess"))[0] in _STARTERS:
+        # DeepSpeed's import has py-cpuinfo start a Python. Nothing else may get past.
+        if is_launch and not any(package == "cpuinfo" for package, _ in callers()):
             raise Caught(words, kwargs.get("env") or os.environ)
         wrapped(*args, **kwargs)
 

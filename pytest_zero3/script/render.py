@@ -49,7 +49,13 @@ def _details(run: ScriptRun) -> str:
         count = f" ({plural(load.tensors, 'tensor')})" if load.tensors else ""
         lines.append(f"{state:<7}{_short(load.name)}, as {load.action} under ZeRO-3{count}")
         lines += [f"       {load.action} by {load.line}"] if load.line else []
+    last = {each.path: each for each in launch.saved}
     for saved in launch.saved:
+        later = last[saved.path]
+        # A whole set that one line of the script wrote again is shown once.
+        is_repeat = later is not saved and later.line == saved.line
+        if is_repeat and not (saved.findings or saved.problem or saved._was_raced):
+            continue
         count = "" if saved.tensors is None else f" ({plural(saved.tensors, 'tensor')})"
         lines.append(f"{_state(saved):<7}{_short(saved.path)}{count}")
         more = [saved.line and f"written by {saved.line}", saved.problem, *saved.remarks]

@@ -156,8 +156,8 @@ def _situation(script: Script, plan: Plan, job: JobResult) -> Situation:
     stage = plan.stage
     if stage is None and engines:  # A reference model's engine may come first, at stage 0.
         stage = max(each["stage"] for each in engines)
-    elif stage is None and any(event["kind"] == "started" for event in job.events()):
-        stage = script.options.config.stage or None
+    elif stage is None and any(event["kind"] == "partitioning" for event in job.events()):
+        stage = 3
     return Situation(
         script.environment.versions if script.environment else libraries.installed(),
         stage,
@@ -195,7 +195,9 @@ def _conclude(
         # The control ends at its first save, so it tells nothing of a crash after one.
         if script.has_control and diagnosis.needs_control(failure) and not saved:
             failure = diagnosis.after_control(failure, control())
-    unfit, empty = _mismatch(situation), diagnosis.looks_empty(job, situation)
+    has_trouble = bool(failure) or any(each.findings for each in saved)
+    unfit = _mismatch(situation)
+    empty = diagnosis.looks_empty(job, situation, has_trouble=has_trouble)
     doubt = unfit if "started" in kinds else diagnosis.why_no_zero(plan, script.launch)
     trained, checks_itself = "stepped" in kinds, script.options.checks_itself
     evidence = Evidence(failure, saved, doubt, loads, trained, checks_itself, bool(empty))

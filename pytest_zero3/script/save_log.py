@@ -16,6 +16,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, Any, Literal
 
+from pytest_zero3.weights.discover import SUFFIXES
 from pytest_zero3.weights.formats.rank_files import RANK_FILE
 from pytest_zero3.weights.formats.sharded import SHARD
 
@@ -141,9 +142,13 @@ class SaveLog:
     def move(self, source: Path, target: Path) -> None:
         self._add("moved", source, target=target)
 
+    def files(self) -> list[Path]:
+        """Those that may hold weights. Another program may write anything to its paths."""
+        return [file for file in self.writes if file not in self.made or file.suffix in SUFFIXES]
+
     def keep(self, doomed: Path, fate: Fate, rank: int) -> None:
         """Set aside each set of weights with a file at or below a path that is about to go."""
-        hit = {_set_name(file) for file in self.writes if file.is_relative_to(doomed)}
+        hit = {_set_name(file) for file in self.files() if file.is_relative_to(doomed)}
         for name in sorted(hit):
             files = [file for file in self.writes if _set_name(file) == name and file.is_file()]
             writes = [self.writes[file] for file in files]

@@ -46,6 +46,8 @@ class SavedWeights:
     remarks: tuple[str, ...] = ()
     #: The functions that were running when it was written, and the program that converted it.
     _savers: tuple[str, ...] = field(default=(), repr=False)
+    #: Whether another rank wrote the same file.
+    _was_raced: bool = field(default=False, repr=False)
 
 
 def describe_line(line: Line | None) -> str | None:
@@ -85,10 +87,12 @@ def _conclude(
         saves.fitted(each, write, situation, rank_0_is_whole=rank_0_is_whole)
         for each in result.findings
     ]
+    was_raced = False
     if kept and write:
         copies, folder = str(kept.copies), str(next(iter(kept.writes)).parent)
         findings = [replace(f, path=f.path and f.path.replace(copies, folder)) for f in findings]
-        if kept.fate == "replaced" and kept.rank != write.rank and not written.found.is_raw:
+        was_raced = kept.fate == "replaced" and kept.rank != write.rank and not written.found.is_raw
+        if was_raced:
             remarks.append(
                 f"this is what rank {write.rank} wrote, and rank {kept.rank} wrote the same file; "
                 "in a real run the two race, so write it on rank 0 only"
@@ -106,6 +110,7 @@ def _conclude(
         str(result.error) if result.error else None,
         tuple(filter(None, remarks)),
         tuple(savers),
+        was_raced,
     )
 
 

@@ -90,9 +90,8 @@ class Writes:
             for copy in _sets_at(kept.copies / first.name) if kept.copies else ():
                 path = first.parent if copy.is_raw else first.with_name(copy.path.name)
                 yield Written(copy, path, _write_of(path, kept.writes), kept)
-        # Another program may have written anything at all to a path that it was given.
-        files = [p for p in self.log.writes if p not in self.log.made or p.suffix in SUFFIXES]
-        found = (each for path in [*self.new_folders(), *files] for each in _sets_at(path))
+        places = [*self.new_folders(), *self.log.files()]
+        found = (each for path in places for each in _sets_at(path))
         # The hub's cache may be inside an output folder.
         own = {each.path: each for each in found if "/models--" not in str(each.path)}
         for path, each in own.items():

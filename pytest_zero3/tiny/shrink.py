@@ -49,7 +49,7 @@ def shrink(given: Values, inherited: Values | None = None) -> Values:
 
 
 def at_full_width(real: Values, small: Values) -> Values:
-    """The real config with only the layers of the small one, so that its model is quick to build."""
+    """The real config with only the layers of the small one, whose model is quick to build."""
     wide = {key: value for key, value in real.items() if key != "quantization_config"}
     for key, value in small.items():
         if key.endswith("_config") and isinstance(value, dict) and "layer" not in key:

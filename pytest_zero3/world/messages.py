@@ -282,9 +282,9 @@ class Shimmed(TypedDict):
 
 
 class Milestone(TypedDict):
-    """``zero.Init`` or an engine has begun its work, or an engine has taken a step."""
+    """ZeRO has begun its work, ``zero.Init`` in particular has, or an engine has taken a step."""
 
-    kind: Literal["started", "stepped"]
+    kind: Literal["started", "partitioning", "stepped"]
 
 
 class Excused(TypedDict):

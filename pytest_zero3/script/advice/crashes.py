@@ -13,13 +13,14 @@ MERGE_FIX = (
 LOAD_WHOLE = "before the DeepSpeed config or TrainingArguments exist, and outside zero.Init"
 
 #: How torch and the libraries complain of a tensor that has no elements and one dimension.
-_PLACEHOLDER = (
-    r"tensor [ab] \(0\)|Size\(\[0\]\)|shape '?\[0\]|\[0\] (doesn't|is invalid)|(of|with) size 0"
-    r"|vec \(0\)|must be 2-D|must be a matrix, got 1-D|of 0 elements|input\.numel\(\) == 0|x0\b|\b0x\d"
+_EMPTY = (
+    r"tensor [ab] \(0\)|Size\(\[0\]\)|(shape|size) '?\[0\]|(of|with) size 0|vec \(0\)|of 0 elements"
+    r"|must be 2-D|must be a matrix, got 1-D|input\.numel\(\) == 0|\(\d+x0 |and 1x0\)|and 0x1\)"
     r"|weight should have at least|expected to be in range of \[-1, 0\]|fewer than 2 dimensions"
-    r"|at least 2 dimensions|tensor of dimension 1|but got weight of shape \[0\]|size \[0\]"
-    r"|tuple index out of range|expected 2, got 1|NOT_AVAILABLE"
+    r"|at least 2 dimensions|tensor of dimension 1"
 )
+#: With the errors that point to one only in code that reads a weight's shape.
+_PLACEHOLDER = rf"{_EMPTY}|tuple index out of range|expected 2, got 1"
 
 
 class Cause(NamedTuple):
@@ -73,7 +74,7 @@ _CAUSES = [
         "YAML, to true",
     ),
     Cause(
-        r"'NoneType' object (has no attribute '(items|keys|values)'|is not (iterable|subscriptable))",
+        r"'NoneType' object (has no attribute '(items|keys|values)'|is not (iter|subscr))",
         r"(?s)(state_dict|\bsd\b|weights)[^\n]*\Z",
         "a gathered state dict is None on every rank but 0",
         "gather on every rank, and use the result on rank 0 only",
@@ -81,12 +82,12 @@ _CAUSES = [
     Cause(
         r"CheckpointError: .*(different metadata|Size\(\[0\]\))",
         "",
-        "non-reentrant gradient checkpointing recomputes with parameters that are partitioned again",
+        "non-reentrant gradient checkpointing recomputes with placeholders",
         "pass gradient_checkpointing_kwargs={'use_reentrant': True}",
     ),
     Cause(
         _PLACEHOLDER,
-        r" (_init_weights|_initialize_weights|reset_parameters|init_weights|post_init) |/nn/init\.py",
+        r" (_?init(ialize)?_weights|reset_parameters|post_init) |/nn/init\.py",
         "an initialiser reads or writes a weight that zero.Init has already partitioned",
         f"build or load that model {LOAD_WHOLE}; or initialise inside "
         "deepspeed.zero.GatheredParameters(weight, modifier_rank=0)",
@@ -112,7 +113,7 @@ _CAUSES = [
         f"give that model an engine of its own with deepspeed.initialize, or load it {LOAD_WHOLE}",
     ),
     Cause(
-        _PLACEHOLDER,
+        _EMPTY,
         r"(?s)/deepspeed/runtime/engine\.py forward ",
         "a parameter is used outside the forward of the module that owns it, where it is an empty "
         "placeholder",
@@ -120,7 +121,7 @@ _CAUSES = [
         "deepspeed.zero.register_external_parameter(module_that_uses_it, parameter)",
     ),
     Cause(
-        _PLACEHOLDER.removesuffix(r"|tuple index out of range|expected 2, got 1|NOT_AVAILABLE"),
+        _EMPTY,
         r"\A(?![\s\S]* backward )",
         "a parameter is read while ZeRO-3 has it partitioned, so it is an empty placeholder",
         "read it inside deepspeed.zero.GatheredParameters(parameter) on every rank, with "

@@ -37,15 +37,16 @@ def explain(
             line for line in others if re.search("state_dict|print|shape", source_before(line, 1))
         ]
         text = (
-            "A shape of [0] is expected, and nothing is lost: ZeRO-3 partitions each parameter over "
-            "the ranks, and leaves an empty placeholder in the model. Its true shape is "
+            "A shape of [0] in a live model is expected: ZeRO-3 partitions each parameter "
+            "over the ranks, and leaves an empty placeholder in the model. Its true shape is "
             f"parameter.ds_shape. To see its values, {whole}."
         )
         found.append(((shown or others or [None])[-1], text))
     if counts or _COUNTED.search(output):
         text = (
-            "A count of zero, or one that is too low, is expected: ZeRO-3 partitions each parameter "
-            "over the ranks, and numel() counts the empty placeholder. Sum parameter.ds_numel instead."
+            "A count of zero, or one that is too low, is expected: ZeRO-3 partitions each "
+            "parameter over the ranks, and numel() counts the empty placeholder. "
+            "Sum parameter.ds_numel instead."
         )
         found.append(((counts or [None])[0], text))
     return found

@@ -10,10 +10,7 @@ from pytest_zero3.weights.findings import KINDS, Finding
 
 _NOT_GATHERED = ("nothing-saved", "no-tensors", "empty-tensors", "partial-tensors")
 _ONE_WRITER = "write the file on rank 0 only, as the other ranks have no gathered weights"
-_NOT_THE_SCRIPT = (
-    "the script and the config already do what this save needs, so a library is at fault; "
-    "try other versions with --with, or find the release with zero3 bisect"
-)
+NOT_THE_SCRIPT = "the script and the config already do what this save needs; a library is at fault"
 
 
 def fitted(
@@ -31,7 +28,7 @@ def fitted(
     elif found.code in _NOT_GATHERED and situation.stage == 3:
         fix = _gather(write, situation)
     elif found.code == "missing-keys" and _is_by_library(write):
-        fix = _NOT_THE_SCRIPT
+        fix = NOT_THE_SCRIPT
     return replace(found, fix=fix + found.fix.removeprefix(general)) if fix else found
 
 
@@ -46,7 +43,7 @@ def _gather(write: Write, situation: Situation) -> str:
             return situation.set_flag
         if not _is_by_library(write) and write.rank:
             return _ONE_WRITER
-        return _NOT_THE_SCRIPT
+        return NOT_THE_SCRIPT
     if "GatheredParameters" in source:
         return (
             "give GatheredParameters every parameter that is saved, and call state_dict() and "

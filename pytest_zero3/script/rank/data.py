@@ -61,7 +61,7 @@ def chosen_for(plan: Plan, names: list[str]) -> str | None:
 
 
 def rows_for(name: str, choice: str, forms: dict[str, list[Row]] | None = None) -> list[Row]:
-    """The rows of a form or of a file, and a note of it. A framework may have ``forms`` of its own."""
+    """The rows of a form or of a file. A framework may have ``forms`` of its own."""
     if choice in FORMS:
         note(f"{ROWS:,} made-up rows of the form '{choice}' stand in for the data {name}")
         return (forms or {}).get(choice) or rows(FORMS[choice])
@@ -206,8 +206,10 @@ def _grow(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
     if (
         "stepped" in reached
         or not _is_stand_in(self)
-        or (next(callers())[0] == "datasets"
-        and (wrapped.__name__ not in ("map", "filter", "remove_columns", "rename_column")))
+        or (
+            next(callers())[0] == "datasets"
+            and (wrapped.__name__ not in ("map", "filter", "remove_columns", "rename_column"))
+        )
     ):
         return wrapped(*args, **kwargs)
     method = wrapped.__name__

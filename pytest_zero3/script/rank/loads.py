@@ -117,7 +117,7 @@ def _compare(live: dict[str, Any], truth: dict[str, Any], again: dict[str, Any])
                     "wrong-values",
                     key,
                     "new weights were not initialised",
-                    cause="the initialiser wrote to their placeholders, so they hold unwritten memory",
+                    cause="the initialiser wrote to placeholders, and left their memory unwritten",
                     fix=_FIX,
                 )
         elif not found.allclose(wanted, rtol=_ROUNDING, atol=1e-6, equal_nan=True):

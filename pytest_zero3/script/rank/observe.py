@@ -54,8 +54,10 @@ def install(models: Models) -> None:
 
     @patching.wrap("watch-start")
     def start(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
-        if getattr(self, "enabled", True):
+        if wrapped.__name__ == "__init__" or self.enabled:
             reach("started")
+        if wrapped.__name__ == "__enter__" and self.enabled:
+            reach("partitioning")
         return wrapped(*args, **kwargs)
 
     @patching.wrap("watch-steps")

@@ -17,7 +17,7 @@ from pytest_zero3.errors import Zero3Error
 from pytest_zero3.script.safety.ledger import Ledger, is_download
 from pytest_zero3.weights.discover import SUFFIXES
 
-_CACHE_FOLDER = re.compile(r"\.cache|__pycache__|\.triton|\.nv|\.locks|torchinductor_.*")
+_CACHE_FOLDER = re.compile(r"\.cache|__pycache__|\.triton|\.nv|\.locks|fontconfig|torchinductor_.*")
 _CACHE_VARIABLES = (
     "XDG_CACHE_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_XET_CACHE",
     "TRANSFORMERS_CACHE", "TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR",
