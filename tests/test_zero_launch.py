@@ -55,6 +55,18 @@ def test_a_hang_shows_where(zero_launch, script):
     assert "my script.py:2" in result.failure
 
 
+def test_a_command_line_runs_a_module_with_its_variables(zero_launch, tmp_path):
+    (tmp_path / "pkg").mkdir()
+    (tmp_path / "pkg" / "train.py").write_text(
+        "import os, sys; print(__name__, __package__, sys.argv[1:], os.environ['WORD'])"
+    )
+    line = "WORD='a b' torchrun --nproc_per_node 8 -m pkg.train --n 3"
+    assert (
+        zero_launch(line, "more", cwd=tmp_path).stdout
+        == "__main__ pkg ['--n', '3', 'more'] a b\n" * 2
+    )
+
+
 def test_a_missing_script_is_named(zero_launch):
     with pytest.raises(pytest.fail.Exception, match=r"no script at .*nonesuch\.py"):
         zero_launch("nonesuch.py")

@@ -88,8 +88,7 @@ def split(text: str) -> list[str]:
 
 def parse(given: Sequence[object], cwd: Path) -> Command:
     words = [os.fspath(each) if isinstance(each, os.PathLike) else str(each) for each in given]
-    # With more words after it, a variable's value may have spaces of its own.
-    is_whole_line = len(words) == 1 or (words and not _VARIABLE.fullmatch(words[0]))
+    is_whole_line = len(words) == 1 or (words and not _is_one_variable(words[0]))
     if is_whole_line and len(words[0].split()) > 1 and is_command_line(words[0], cwd):
         words[:1] = split(words[0])
     variables = {}
@@ -112,6 +111,14 @@ def parse(given: Sequence[object], cwd: Path) -> Command:
     if not is_module:
         require_script(words[0], cwd)
     return Command(tuple(words), variables, is_module=is_module)
+
+
+def _is_one_variable(word: str) -> bool:
+    """Whether the spaces in it belong to a value, and do not set off a program."""
+    return bool(_VARIABLE.fullmatch(word)) and not any(
+        each in LAUNCHERS or _PYTHON.fullmatch(each) or each.endswith(".py")
+        for each in word.split()[1:]
+    )
 
 
 def is_command_line(first: object, cwd: Path) -> bool:

@@ -28,6 +28,8 @@ def guess_type(name: str, types: Iterable[str]) -> str | None:
     known = {re.sub(r"[\W_]", "", each): each for each in types}
     known = {word: each for word, each in _OTHER_NAMES.items() if each in known.values()} | known
     for part in reversed(re.split(r"[/\\]", name.lower())):
+        if part == "opt":  # the folder
+            continue
         words = re.findall(r"[a-z]+|\d+|\|", _SIZE.sub("|", part))
         runs = ["".join(words[a : a + n]) for a in range(len(words)) for n in range(1, 6)]
         if found := max((run for run in runs if run in known), key=len, default=None):

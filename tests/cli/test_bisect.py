@@ -172,7 +172,7 @@ def test_a_script_in_a_real_world_on_the_installed_versions(zero3):
     )
     done = zero3(
         *("bisect", "z3-lib", "--good", "1.1", "--bad", "1.2", "--json", "result.json"),
-        *("--script", "save.py", "--script-args", "--out {tmp}", "--", "--zero-stage=3"),
+        *("--script", "torchrun --nproc-per-node 2 save.py", "--script-args", "--out {tmp}"),
     )
     assert done.out.endswith("first bad release: 1.2\n"), done.err
     assert probes()["1.2"]["reason"].startswith("ValueError: nothing in /")

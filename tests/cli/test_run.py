@@ -195,14 +195,19 @@ def test_each_run_has_its_own_output_and_what_was_there_stays(tmp_path):
         ),
         ("import nonesuch", 2, ["could not be run"]),
         ("import argparse; argparse.ArgumentParser().parse_args()", 2, ["could not be run"]),
-        ("import os; 1 / (1 - int(os.environ['RANK']))", 1, ["rank 1 raised ZeroDivisionError"]),
+        (
+            "import os; 1 / (1 - int(os.environ['RANK']))",
+            2,
+            ["rank 1 raised Zero", "ZeRO never ran"],
+        ),
+        ("net = my_network()", 2, ["code that the poster left out", "could not be run"]),
         ("import os, signal; os.kill(os.getppid(), signal.SIGKILL)", 2, ["could not be run"]),
         (
             "import pytest_zero3.script.rank.writes as w; w._path = None; open('x', 'w')",
             2,
             ["could not be run", "writes.py"],
         ),
-        ("import time\ntime.sleep(99)", 1, ["train.py:2", "the script hung"]),
+        ("import time\ntime.sleep(99)", 2, ["train.py:2", "ZeRO never ran"]),
     ],
 )
 def test_endings(tmp_path, script, expected, words):
@@ -216,7 +221,9 @@ def test_endings(tmp_path, script, expected, words):
     ("args", "cause"),
     [
         ([], "name a script"),
-        (["accelerate", "launch", "train.py"], "without its launcher"),
+        (["axolotl", "train", "a.yaml"], "axolotl: no such file; give a Python script, or"),
+        (["--tiny", "--data=x=absent.json", "train.py"], "neither a file nor a form"),
+        (["--data=chat", "train.py"], "add --tiny"),
         (["--config=none.json", "train.py"], "none.json: No such file"),
         (["--zero-stage=4", "train.py"], "--zero-stage: '4' is not a ZeRO stage"),
         (["--tiny", "--model=llama", "train.py"], "write NAME=MODEL_TYPE"),

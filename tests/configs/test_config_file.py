@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 
 from pytest_zero3 import Zero3Error
 from pytest_zero3.configs import config_file, pasted
@@ -73,6 +74,14 @@ def test_json_as_people_have_it(load, text, encoding):
 )
 def test_yaml_as_people_have_it(load, text):
     assert load(text).settings == load(YAML).settings
+    assert load(text).launch["deepspeed_config"] == yaml.safe_load(YAML)["deepspeed_config"]
+
+
+def test_null_is_unset_and_other_sections_reach_accelerate(load):
+    text = YAML.replace("true", "null").replace("n: bf16", "n: fp8")
+    config = load(f"{text}parallelism_config:\n  parallelism_config_sp_size: 2\n")
+    assert "zero3_save_16bit_model" not in config.settings
+    assert config.launch["parallelism_config"] == {"parallelism_config_sp_size": 2}
 
 
 def test_a_config_saved_by_an_old_windows_editor(load):
@@ -80,12 +89,10 @@ def test_a_config_saved_by_an_old_windows_editor(load):
     assert load(text, "cp1252").json == CONFIG
 
 
-def test_yaml_reaches_accelerate_and_deepspeed(load, tmp_path):
+def test_yaml_reaches_accelerate_and_deepspeed(load):
     config = load(YAML)
     assert (config.stage, config.processes) == (3, 8)
-    variables = config.variables(None, tmp_path)
-    assert variables["ACCELERATE_DEEPSPEED_ZERO3_SAVE_16BIT_MODEL"] == "true"
-    assert variables["ACCELERATE_MIXED_PRECISION"] == "bf16"
+    assert config.launch == yaml.safe_load(YAML)
     assert config.for_deepspeed() == {
         "zero_optimization": {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True},
         "bf16": {"enabled": True},

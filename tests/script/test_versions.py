@@ -1,12 +1,15 @@
 import datetime
+from types import SimpleNamespace
 
 import pytest
 from packaging.version import Version
 
 from pytest_zero3 import Zero3Error
 from pytest_zero3.script import stack, versions
+from pytest_zero3.script.command import Command
+from pytest_zero3.script.needs import Needs
 from pytest_zero3.stacks import index
-from pytest_zero3.stacks.spec import parse_overrides
+from pytest_zero3.stacks.spec import BuildError, parse_overrides
 
 
 def read(text):
@@ -51,7 +54,9 @@ def test_lightnings_issue_form():
 RELEASES = {
     "peft": {"0.14.0": "2024-12-06", "0.15.0": "2025-03-19", "0.15.1": "2025-03-27"},
     "transformers": {"4.48.0": "2025-01-10", "4.49.0": "2025-02-17"},
+    "safetensors": {"0.4.1": "2023-11-27"},
 }
+CONFLICTS = [("accelerate==1.1.0", "safetensors==0.4.1"), ("peft==0.15.1", "transformers==4.48.0")]
 
 
 @pytest.fixture
@@ -62,13 +67,18 @@ def choose(tmp_path, monkeypatch):
 
     class Builder:
         def base(self, stack):
-            pass
+            pins = {str(pin.requirement) for pin in stack.pins}
+            for pair in CONFLICTS:
+                if pins.issuperset(pair):
+                    raise BuildError(f"conflict: {' needs another '.join(pair)}")
+            return SimpleNamespace(versions={"safetensors": "0.4.3"})
 
     def run(text, script="", overrides=()):
         (report := tmp_path / "report.txt").write_text(text)
         (tmp_path / "train.py").write_text(script)
         said, overrides = [], parse_overrides(overrides)
-        made = stack.choose(None, report, overrides, tmp_path / "train.py", Builder(), said.append)
+        needs = Needs.of(Command(("train.py",)), tmp_path)
+        made = stack.choose(None, report, overrides, needs, Builder(), said.append)
         return {str(pin.requirement) for pin in made.pins}, str(made.date), "\n".join(said)
 
     monkeypatch.setattr(index, "releases", releases)
@@ -100,3 +110,14 @@ def test_a_text_without_versions_says_so(choose):
     pins, _, said = choose("some keys are missing")
     assert not pins
     assert "so the stack is 'installed'" in said
+
+
+def test_a_helpers_pin_gives_way_to_a_replacement(choose):
+    pins, _, said = choose("accelerate 0.25.0\nsafetensors 0.4.1")
+    assert {"accelerate==1.1.0", "safetensors>=0.4.1"} < pins
+    assert "safetensors==0.4.1 does not fit the rest, so 0.4.3 is used" in said
+
+
+def test_the_libraries_that_a_report_is_about_do_not(choose):
+    with pytest.raises(BuildError, match=r"no set of these versions works together: .*peft==0\.15"):
+        choose("peft 0.15.1\ntransformers 4.48.0")

@@ -52,6 +52,11 @@ def folder_for(plan: Plan, given: object, kwargs: dict[str, Any]) -> str | None:
     return None
 
 
+def posted_name(name: str) -> str:
+    """The name that a stand-in's folder was made for. Any other name stays."""
+    return next((key for key, folder in folders.items() if folder == name), name)
+
+
 def _is_on_hub(name: str, kwargs: dict[str, Any]) -> bool:
     from huggingface_hub import hf_hub_download, utils
 

@@ -40,7 +40,8 @@ def adapt(plan: Plan) -> list[str]:
             words[place] = _model_folder(plan, word)
         elif option in _DATA:
             words[place] = _data_file(plan, word, form)
-    return words
+    note("--check_model false, as that would ask ModelScope about the model")
+    return [*words, "--check_model", "false"]
 
 
 def _model_folder(plan: Plan, name: str) -> str:

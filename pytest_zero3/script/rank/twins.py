@@ -62,7 +62,7 @@ def install(plan: Plan) -> None:
         folder = tempfile.mkdtemp(prefix="twin-", dir=plan.scratch)
         _write_twin(cls, str(name), {k: kwargs[k] for k in _HUB_OPTIONS if k in kwargs}, folder)
         kwargs = {key: kwargs[key] for key in kwargs.keys() - _FILE_OPTIONS}
-        loaded = loads.checked(str(name), functools.partial(wrapped, folder, *args), kwargs)
+        loaded = loads.checked(stand_ins.posted_name(str(name)), functools.partial(wrapped, folder, *args), kwargs)
         twin = loaded[0] if isinstance(loaded, tuple) else loaded
         twin.name_or_path = twin.config.name_or_path = str(name)
         return loaded
@@ -112,5 +112,4 @@ def _write_twin(cls: Any, name: str, hub_options: dict[str, Any], folder: str) -
     tensors = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
     save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
     Path(folder, "config.json").write_text(json.dumps(values))
-    label = Path(name).name if name in stand_ins.folders.values() else name
-    note(f"{label} is a random {cls.__name__} of {count:,} parameters")
+    note(f"{stand_ins.posted_name(name)} is a random {cls.__name__} of {count:,} parameters")

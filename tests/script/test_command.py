@@ -1,0 +1,136 @@
+"""Command lines as they are posted, and what their launchers make of them."""
+
+import os
+import textwrap
+
+import pytest
+
+from pytest_zero3 import Zero3Error
+from pytest_zero3.configs import config_file
+from pytest_zero3.script import command
+from pytest_zero3.script.launch import resolve
+from pytest_zero3.script.needs import Needs
+
+FLAT_YAML = """\
+deepspeed_config:
+gradient_accumulation_steps: 4
+gradient_clipping: null
+zero3_save_16bit_model: null
+zero3_init_flag: true
+zero_stage: 3
+distributed_type: DEEPSPEED
+downcast_bf16: 'no'
+mixed_precision: bf16
+num_machines: 2
+num_processes: 16
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text("raise SystemExit('a dry run must not start this')")
+    (tmp_path / "flat.yaml").write_text(FLAT_YAML)
+    return tmp_path
+
+
+def launch(folder, line, config=None):
+    return resolve(command.parse([line], folder), config_file.load(config, folder), folder, None)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        ["A=1", "B=x y", "python", "-u", "train.py", "--say", "a $b; c"],
+        ["A=1 B='x y' python3.11 -W ignore train.py --say 'a $b; c'"],
+        ["$ A=1 \\\r\n B='x y' nohup\xa0/opt/bin/python train.py \\ \n --say 'a $b; c'\n"],
+        ["env A=1 B='x y' train.py", "--say", "a $b; c"],
+    ],
+)
+def test_every_spelling_is_one_command(folder, given):
+    expected = command.Command(("train.py", "--say", "a $b; c"), {"A": "1", "B": "x y"})
+    assert command.parse(given, folder) == expected
+
+
+def test_modules_and_launchers_by_their_modules(folder):
+    assert command.parse(["python -um pkg.train -x"], folder) == command.Command(
+        ("pkg.train", "-x"), is_module=True
+    )
+    posted = command.parse(["python -m torch.distributed.run train.py"], folder)
+    assert (posted.launcher, posted.words) == ("torchrun", ("torchrun", "train.py"))
+
+
+def test_a_file_is_a_script_whatever_its_name(folder):
+    for name in ("python train.py", "lr=3.py"):
+        (folder / name).touch()
+        assert command.parse([name], folder).words == (name,)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("A=1", "name a script"),
+        ("python absent.py", "absent.py: no such file"),
+        ("python -c pass", "save that code as a file"),
+        ("bash run.sh", "give the launch command in it"),
+        ("python train.py | tee log", "'|' in the command needs a shell"),
+        ("python train.py 'open", "cannot be split"),
+        ("accelerate config", "only launch"),
+        ("llamafactory-cli webui", "only train"),
+    ],
+)
+def test_what_cannot_be_run_is_refused_with_the_cause(folder, line, cause):
+    with pytest.raises(Zero3Error) as caught:
+        command.parse([line], folder)
+    assert cause in str(caught.value)
+
+
+def test_accelerate_reads_a_pasted_config_and_its_options_override_it(folder):
+    line = "accelerate launch --config_file flat.yaml --zero_stage 2 -m pkg.train --num_processes 9"
+    found = launch(folder, f"CUDA_VISIBLE_DEVICES=4,5 MASTER_PORT=1 KEPT=yes {line}")
+    assert (found.argv, found.is_module) == (["pkg.train", "--num_processes", "9"], True)
+    assert (found.processes, found.size) == (16, 4)
+    assert str(folder) in found.env["PYTHONPATH"].split(os.pathsep)
+    assert {
+        "KEPT": "yes",
+        "ACCELERATE_DEEPSPEED_ZERO_STAGE": "2",
+        "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4",
+        "ACCELERATE_MIXED_PRECISION": "bf16",
+    }.items() <= found.env.items()
+    assert "zero3_init_flag" in found.env["ACCELERATE_CONFIG_DS_FIELDS"]
+    absent = {"ACCELERATE_GRADIENT_CLIPPING", "CUDA_VISIBLE_DEVICES", "MASTER_PORT"}
+    assert not absent & found.env.keys()
+    assert sorted(os.listdir(folder)) == ["flat.yaml", "train.py"]  # no .deepspeed_env
+
+
+def test_a_config_for_accelerate_applies_under_torchrun(folder):
+    found = launch(folder, "torchrun --nproc-per-node=3 --master_port 9 train.py -a", "flat.yaml")
+    assert (found.argv, found.size) == (["train.py", "-a"], 3)
+    assert found.env["ACCELERATE_DEEPSPEED_ZERO3_INIT"] == "true"
+
+
+def test_deepspeed_counts_its_slots_and_passes_the_rank(folder):
+    found = launch(folder, "deepspeed --include a:0,1@b:3 train.py --deepspeed ds.json")
+    assert (found.argv, found.processes) == (["train.py", "--deepspeed", "ds.json"], 3)
+    assert (found.passes_rank, found.program) == (True, "deepspeed")
+
+
+def test_trl_names_its_own_script_and_config(folder):
+    found = launch(folder, "trl sft --bf16 --accelerate_config zero3 --num_processes 2 --use_peft")
+    assert found.argv[0].endswith("trl/scripts/sft.py")
+    assert (found.argv[1:], found.size) == (["--bf16", "--use_peft"], 2)
+    assert found.env["ACCELERATE_DEEPSPEED_ZERO_STAGE"] == "3"
+
+
+def test_a_launchers_own_refusal_is_passed_on(folder):
+    with pytest.raises(Zero3Error, match=r"torchrun refuses .*--nproc-per-nod3"):
+        launch(folder, "torchrun --nproc-per-nod3 train.py")
+
+
+def test_needs_follow_the_modules_beside_a_script(folder):
+    (folder / "train.py").write_text("import trl, helper")
+    helper = "import train, peft.tuners\nfrom transformers import BitsAndBytesConfig"
+    (folder / "helper.py").write_text(textwrap.dedent(helper))
+    needs = Needs.of(command.parse(["accelerate launch train.py"], folder), folder)
+    assert needs.named == {"accelerate", "bitsandbytes"}
+    assert {"trl", "peft", "transformers"} <= needs.modules

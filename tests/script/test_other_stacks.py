@@ -1,0 +1,89 @@
+"""Reports whose versions or frameworks need a stack of their own."""
+
+import json
+
+import pytest
+
+from tests.cli.test_run import run
+from tests.script.test_stand_ins import CONFIG
+from tests.script.worlds import entries, nightly
+
+pytestmark = nightly
+
+EARLY_2024 = "transformers==4.37.2\npeft==0.8.2\naccelerate==0.26.1\ndeepspeed==0.13.1"
+TRAINER = """
+import torch, transformers
+arguments = transformers.TrainingArguments("out", bf16=True)
+model = transformers.AutoModelForCausalLM.from_pretrained("acme/llama-7b")
+rows = [dict.fromkeys(["input_ids", "labels"], torch.arange(4, 20))] * 64
+transformers.Trainer(model, arguments, train_dataset=rows).train()
+"""
+
+
+def on(folder, versions, script, *args):
+    (folder / "versions.txt").write_text(versions)
+    options = "--tiny", "--versions=versions.txt", "--zero-stage=3", *args
+    return run(folder, *options, "HF_HUB_OFFLINE=1", "train.py", script=script)
+
+
+def test_an_old_trainer_runs_on_the_accelerate_that_replaces_its_own(tmp_path):
+    status, text = on(tmp_path, EARLY_2024, TRAINER)
+    assert (status, "transformers 4.37.2" in text) == (0, True)
+
+
+def test_a_crash_without_deepspeed_is_no_fault_of_stage_3(tmp_path):
+    status, text = on(tmp_path, EARLY_2024, f"{TRAINER}1 / 0", "--with=accelerate==0.34.2")
+    assert (status, "ZeRO never ran" in text) == (2, True)
+
+
+def test_helpers_give_way_to_that_accelerate(tmp_path):
+    versions = "transformers 4.36.2\naccelerate 0.25.0\nsafetensors 0.4.1\nhuggingface_hub 0.20.2"
+    _, text = on(tmp_path, versions, "import accelerate, transformers; print('imported')")
+    assert "[rank 0] imported" in text
+
+
+def test_a_hybrid_has_a_layer_of_each_kind(tmp_path):
+    script = """
+        import torch, transformers
+        net = transformers.AutoModelForImageTextToText.from_pretrained("acme/Qwen3.5-9B")
+        net(input_ids=torch.tensor([[3, 4, 5]]))
+        print(net.config.text_config.layer_types)
+    """
+    _, text = on(tmp_path, "transformers==5.4.0\ndeepspeed==0.18.5", script, "--zero-world-size=1")
+    assert "['linear_attention', 'full_attention']" in text
+
+
+LLAMA_FACTORY = """\
+model_name_or_path: Qwen/Qwen3-4B
+stage: {stage}
+do_train: true
+finetuning_type: lora
+deepspeed: ds.json
+dataset: mine
+template: qwen3_nothink
+output_dir: out
+bf16: true
+"""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "trl sft --model_name_or_path Qwen/Qwen3-4B --dataset_name a/b --use_peft --output_dir out "
+        "--deepspeed ds.json",
+        "trl grpo --model_name_or_path Qwen/Qwen3-4B --dataset_name a/b --use_peft --output_dir out "
+        "--reward_funcs think_format_reward --max_completion_length 4 --deepspeed ds.json",
+        "FORCE_TORCHRUN=1 llamafactory-cli train sft.yaml",
+        "llamafactory-cli train dpo.yaml",
+        "NPROC_PER_NODE=2 swift sft --model Qwen/Qwen2.5-7B-Instruct --dataset 'a/b#500' "
+        "--output_dir out --deepspeed zero3",
+    ],
+    ids=lambda line: "-".join(word for word in line.split()[:4] if not set(word) & set("/=_")),
+)
+def test_a_frameworks_command_trains_lora_with_nothing_at_hand(tmp_path, line):
+    (tmp_path / "ds.json").write_text(json.dumps(CONFIG | {"zero_allow_untested_optimizer": True}))
+    for stage in ("sft", "dpo"):
+        (tmp_path / f"{stage}.yaml").write_text(LLAMA_FACTORY.format(stage=stage))
+    status, text = run(tmp_path, "--tiny", f"HF_HUB_OFFLINE=1 {line}")
+    assert (status, "stage 3, 2 ranks  sound" in text) == (0, True)
+    assert "it equals the live weights\n" in entries(text, "adapter_model.safetensors")[0][1]

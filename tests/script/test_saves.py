@@ -1,0 +1,116 @@
+"""Each save is held to the live weights of its moment. One script makes all the mistakes."""
+
+import pytest
+
+from tests.cli.test_run import run
+from tests.script.worlds import ENGINE, entries, finding_in
+
+SCRIPT = """
+net = torch.nn.Sequential(torch.nn.Linear(9, 31), torch.nn.Linear(31, 5))
+engine = build(net)
+gather = engine._zero3_consolidated_16bit_state_dict
+
+def save(state, name):
+    if RANK == 0:
+        torch.save(state, name)
+
+step(engine)
+early = gather()
+save(early, "early.pt")
+step(engine)
+save(early, "stale.pt")
+save(early, "best.pt")
+state = gather()
+if RANK == 0:
+    state["0.weight"].view(-1)[140:] = 0.5
+save(state, "slice.pt")
+
+save(net.state_dict(), "mended.pt")
+save(gather(), "mended.pt")
+for turn in (1, 0):
+    state = gather()
+    if RANK == turn:
+        torch.save(state or net.state_dict(), "raced.pt")
+    torch.distributed.barrier()
+with tempfile.TemporaryDirectory() as folder:
+    save(net.state_dict(), f"{folder}/removed.pt")
+save(early, "draft.tmp")
+if RANK == 0:
+    os.replace("draft.tmp", "renamed.pt")
+
+for _ in range(2):
+    engine.save_checkpoint("ranks", tag="same")
+    step(engine)
+engine.save_16bit_model("declined")
+with GatheredParameters(list(net.parameters())):
+    if RANK == 0:
+        torch.save(net[1].state_dict(), "part.pt")
+save(torch.nn.Sequential(torch.nn.Linear(9, 31)).state_dict(), "another.pt")
+print("count", sum(p.numel() for p in net.parameters()))
+
+state = gather()
+if RANK == 0:  # Rank 1 is over by then.
+    import time, psutil
+    others = lambda: [p for p in psutil.Process().parent().parent().children(True) if p.children()]
+    while len(others()) > 1:
+        time.sleep(0.05)
+    torch.save(state, "late.pt")
+"""
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saves")
+    status, text = run(folder, "--tiny", "train.py", script=ENGINE + SCRIPT)
+    assert status == 1
+    assert "raised" not in text
+    return text
+
+
+@pytest.mark.parametrize("name", ["early.pt", "part.pt", "another.pt", "late.pt", "ranks/same"])
+def test_a_sound_save_equals_the_weights_of_its_moment(text, name):
+    ((state, remarks),) = entries(text, name)
+    assert state == "whole"
+    assert "it equals the live weights\n" in remarks
+
+
+@pytest.mark.parametrize("name", ["stale.pt", "renamed.pt"])
+def test_an_earlier_copy_is_stale(text, name):
+    assert [state for state, _ in entries(text, name)] == ["BROKEN"]
+    assert "error [stale-values]" in text
+
+
+def test_a_name_that_says_so_may_hold_earlier_weights(text):
+    assert entries(text, "best.pt")[0][0] == "whole"
+    assert "warning [stale-values]" in finding_in(text, "best.pt")
+
+
+def test_another_ranks_partition_is_compared(text):
+    assert "only in the slice of rank 1 of 2" in finding_in(text, "slice.pt")
+
+
+def test_a_save_is_judged_though_it_is_replaced_or_removed(text):
+    (first, remarks), (second, _) = entries(text, "mended.pt")
+    assert (first, second) == ("BROKEN", "whole")
+    assert "judged before the script replaced it" in remarks
+    assert entries(text, "removed.pt")[0][0] == "BROKEN"
+
+
+def test_two_ranks_at_one_file(text):
+    (first, remarks), (second, _) = entries(text, "raced.pt")
+    assert (first, second) == ("BROKEN", "whole")
+    assert "rank 1 wrote, and rank 0 wrote the same file" in remarks
+    assert "write the file on rank 0 only" in text
+
+
+def test_an_export_that_was_declined(text):
+    assert "save_16bit_model returned False" in finding_in(text, "declined/pytorch_model.bin")
+
+
+def test_the_fix_fits_plain_deepspeed_without_the_flag(text):
+    assert "to true under zero_optimization, and call engine.save_16bit_model" in text
+    assert "accelerator" not in text
+
+
+def test_a_count_of_zero_is_explained(text):
+    assert 'print("count", sum(p.numel() for p in net.parameters()))\n  A count of zero' in text

@@ -1,0 +1,44 @@
+from pathlib import Path
+
+import pytest
+
+from pytest_zero3.output.status import Status
+from pytest_zero3.script.ending import COULD_NOT_RUN, Failure
+from pytest_zero3.script.loaded import LoadedWeights
+from pytest_zero3.script.saved import SavedWeights
+from pytest_zero3.script.verdict import Evidence, decide
+from pytest_zero3.weights.findings import finding
+
+
+def saved(*codes):
+    return [SavedWeights(Path("a.bin"), None, 1, tuple(map(finding, codes)))]
+
+
+def loaded(*codes):
+    return [LoadedWeights("loaded", "a/b", None, 1, tuple(map(finding, codes)))]
+
+
+EXCUSED = Failure("NameError", "", "", 1, COULD_NOT_RUN)
+STOPPED = Failure("Zero3Error", "", "", 1, COULD_NOT_RUN, was_stopped=True)
+ASSERTED = Failure("AssertionError", "", "", 1, None)
+
+
+@pytest.mark.parametrize(
+    ("evidence", "status", "words"),
+    [
+        (Evidence(None, [], loaded=loaded()), Status.SOUND, "loaded is whole"),
+        (Evidence(None, [], loaded=loaded(), trained=True), Status.NO_VERDICT, "nothing was saved"),
+        (Evidence(None, saved(), loaded=loaded("wrong-values")), Status.FAULT, "loaded wrongly"),
+        (Evidence(None, [], checks_itself=True), Status.SOUND, "own checks passed"),
+        (Evidence(None, [], "never ran", checks_itself=True), Status.NO_VERDICT, "never ran"),
+        (Evidence(None, saved("no-tensors"), checks_itself=True), Status.FAULT, "1 of 1"),
+        (Evidence(ASSERTED, [], checks_itself=True), Status.FAULT, "own check failed"),
+        (Evidence(EXCUSED, saved("empty-tensors")), Status.FAULT, "1 of 1"),
+        (Evidence(EXCUSED, saved("damaged-file")), Status.NO_VERDICT, "could not be run"),
+        (Evidence(STOPPED, saved("empty-tensors")), Status.NO_VERDICT, "could not be run"),
+    ],
+)
+def test_verdict(evidence, status, words):
+    verdict = decide(evidence)
+    assert (verdict.status, verdict.error is None) == (status, status == Status.SOUND)
+    assert words in verdict.summary

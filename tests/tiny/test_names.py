@@ -1,0 +1,28 @@
+import pytest
+
+from pytest_zero3.tiny.names import guess_type
+
+TYPES = "bert gemma gemma2 gemma3 gpt2 llama llama4 mixtral opt phi phi3 qwen2 qwen2_5_vl qwen3"
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("meta-llama/Llama-2-70b-hf", "llama"),
+        ("meta-llama/Llama-4-Scout-17B-16E", "llama4"),
+        ("google/gemma-2b", "gemma"),
+        ("google/gemma-2-9b-it", "gemma2"),
+        ("/home/me/models/Qwen2.5-VL-7B-Instruct/", "qwen2_5_vl"),
+        ("Qwen/Qwen2.5-0.5B", "qwen2"),
+        ("Qwen/Qwen1.5-0.5B-Chat", "qwen2"),
+        ("Qwen/Qwen3-30B-A3B", "qwen3_moe"),
+        ("D:\\llama\\Qwen3-4B\\checkpoint-500", "qwen3"),
+        ("mistralai/Mixtral-8x7B-v0.1", "mixtral"),
+        ("microsoft/Phi-4-mini-instruct", "phi3"),
+        ("facebook/opt-125m", "opt"),
+        ("/opt/models/final", None),
+        ("acme/adopted-model", None),
+    ],
+)
+def test_the_type_that_a_name_speaks_of(name, expected):
+    assert guess_type(name, [*TYPES.split(), "qwen3_moe"]) == expected
