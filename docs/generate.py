@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from pytest_zero3.patching.registry import PATCHES, Scope
 from pytest_zero3.known_bugs import records
+from pytest_zero3.patching.registry import PATCHES, Scope
 
 DOCS = Path(__file__).parent
 NOTICE = "<!-- Written by docs/generate.py from {}; edit that instead. -->\n"

@@ -21,6 +21,7 @@ from pytest_zero3.output.status import Status
 
 COMMANDS = {
     "check": "say whether saved checkpoints are whole, and why not",
+    "rescue": "write a loadable model or adapter from DeepSpeed's rank files",
     "matrix": "run tests on several stacks of library versions",
     "run": "run a bug report's script, without GPUs if need be, and check what it saved",
     "bisect": "find the release or commit that broke, or fixed, a test",

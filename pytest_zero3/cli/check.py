@@ -96,7 +96,7 @@ def _on_hub(checker: Checker, name: str) -> Iterator[CheckResult]:
         def named(text: object) -> str:
             return str(text).replace(str(folder), name.rstrip("/"))
 
-        for each in checker.results(folder):
+        for each in replace(checker, offers_rescue=False).results(folder):
             yield replace(
                 each,
                 path=Path(named(each.path)),

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -66,6 +66,13 @@ class Console:
     def tests(self, count: str) -> None:
         if self._is_terminal or time.monotonic() - self._last > _QUIET_SECONDS:
             self.status(f"{count} tests" if count else "starting pytest")
+
+    def now_and_then(self, text: Callable[[], str]) -> None:
+        """Show a status that keeps changing: twice a second on a terminal, rarely in a log."""
+        pause = _REFRESH_SECONDS if self._is_terminal else _QUIET_SECONDS
+        if time.monotonic() - self._last > pause:
+            self.status(text())
+            self._last = time.monotonic()
 
     def clear(self) -> None:
         """Remove the status line."""

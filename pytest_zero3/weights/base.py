@@ -45,6 +45,18 @@ class Spec(NamedTuple):
         return str(list(self.shape))
 
 
+class Piece(NamedTuple):
+    """A stretch of a flattened tensor, as a view of the file that holds it.
+
+    It is on the meta device if that file is lost, or is left to another rank.
+    """
+
+    values: Tensor
+    path: Path | None = None
+    #: Whether the file is mapped into memory, so that its pages can be given back.
+    is_mapped: bool = False
+
+
 #: Each key's spec, with the function that reads its values.
 Parts = dict[str, tuple[Spec, Callable[[], "Tensor"]]]
 
@@ -88,6 +100,12 @@ class Weights(StateDict):
     """The keys whose shapes the files show to be meant, even ``[0]``."""
     torch_files: tuple[Path, ...] = ()
     """The files that ``torch.save`` wrote, which have checksums."""
+    pieces: Callable[[str], list[Piece] | None] | None = None
+    """Where a tensor lies in the files, in order, so that a part can be read without the rest."""
+    trained: frozenset[str] = frozenset()
+    """In rank files: the keys that the optimizer held."""
+    live_dtypes: Mapping[str, str] = field(default_factory=dict)
+    """In rank files: the dtypes in the model, of which the optimizer keeps wider copies."""
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.specs:

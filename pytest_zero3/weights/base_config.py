@@ -45,10 +45,17 @@ def given_config(name: str) -> dict[str, Any]:
     file = Path(name) if os.path.isfile(name) else find_config(name)
     if file is None:
         raise refuse(name, "no config.json there; give the base model's folder or its config.json")
+    return json_object(file)
+
+
+def json_object(file: Path) -> dict[str, Any]:
+    """A config as a user may have saved it, in any Unicode encoding."""
     try:
         if peek(file)[1] > HEADER_LIMIT:
             raise ValueError(f"larger than {HEADER_LIMIT:,} bytes")
         return dict(json.loads(file.read_bytes()))
     except (Damaged, ValueError, TypeError, RecursionError) as error:
         cause = error.findings[0].message if isinstance(error, Damaged) else error
-        raise refuse(file, f"not a JSON object ({cause}); give the base's config.json") from None
+        raise refuse(
+            file, f"not a JSON object ({cause}); correct it, or give another config"
+        ) from None

@@ -56,6 +56,7 @@ class Checker:
     against_config: ConfigCheck = field(default_factory=ConfigCheck)
     passed_over: dict[Path, str] = field(default_factory=dict)
     """The files met beside a model that are no weights of it, each with what it is."""
+    offers_rescue: bool = True
 
     def results(self, saved: object) -> Iterator[CheckResult]:
         """One result for each set of weights. Raises ``NothingSaved`` if there is none."""
@@ -100,7 +101,8 @@ class Checker:
             if not needed:
                 return None
             result = CheckResult(found.path, [finding("no-tensors", path=found.path)])
-        result.findings = with_recovery(found, result.findings)
+        if self.offers_rescue:
+            result.findings = with_recovery(found, result.findings)
         return result
 
     def _check(self, weights: Weights, adapter: str | None, *, compare: bool) -> CheckResult:

@@ -69,7 +69,7 @@ def prompt_tensors(
     names = ("embedding.weight", "frozen_embedding", "trainable_embedding")
     if not (pieces := [own[name] for name in names if name in own]):
         return tensors, frozenset()
-    prompt = torch.cat(pieces)
+    prompt = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
     if (delta := own.get("delta_embedding.weight")) is not None:  # CPT bounds each token's change.
         bound = modules[home].get_epsilon()[:, None]
         scale = bound / delta.norm(dim=1, keepdim=True).clamp(min=bound)

@@ -31,6 +31,8 @@ class Finding:
     keys: tuple[str, ...] = ()
     expected: str | None = None
     found: str | None = None
+    #: The ``zero3 rescue`` command that gets these weights back, where there is one.
+    rescue: str | None = None
 
 
 class FindingKind(NamedTuple):

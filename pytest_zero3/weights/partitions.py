@@ -6,6 +6,7 @@ equal stretch for each rank. Every function also takes an ordinary tensor.
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_zero3.errors import Zero3Error
@@ -43,7 +44,11 @@ def regions(parameter: Any) -> tuple[Region, ...]:
     """The region of each rank of a partitioned parameter's group."""
     import torch.distributed as dist
 
-    size, total = dist.get_world_size(group_of(parameter)), parameter.ds_numel
+    return equal_regions(parameter.ds_numel, dist.get_world_size(group_of(parameter)))
+
+
+@lru_cache(maxsize=256)  # A model has few distinct sizes, and may have thousands of ranks.
+def equal_regions(total: int, size: int) -> tuple[Region, ...]:
     stretch = -(-total // size)
     edges = [min(rank * stretch, total) for rank in range(size + 1)]
     return tuple(map(Region, edges, edges[1:]))
@@ -53,6 +58,23 @@ def local_values(tensor: Any) -> Tensor:
     """What this rank holds. A partition may end in padding, which can be any value."""
     values: Tensor = (tensor.ds_tensor if is_partitioned(tensor) else tensor).detach()
     return values
+
+
+def own_region(name: str, parameter: Any) -> Region:
+    """This rank's region of a partitioned parameter, whose values start `local_values`."""
+    import torch.distributed as dist
+
+    _require_in_memory(name, parameter)
+    return regions(parameter)[dist.get_rank(group_of(parameter))]
+
+
+def _require_in_memory(name: str, parameter: Any) -> None:
+    part, size = parameter.ds_tensor, len(regions(parameter))
+    if part.numel() * size < parameter.ds_numel or hasattr(part, "ds_quant_scale"):
+        raise Zero3Error(
+            f"the partition of {name!r} is on NVMe or quantized, which cannot be read: "
+            "use offload_param on the CPU, and no quantized weights"
+        )
 
 
 def gather(name: str, parameter: Any) -> Tensor:
@@ -65,11 +87,7 @@ def gather(name: str, parameter: Any) -> Tensor:
 
     part, group = parameter.ds_tensor, group_of(parameter)
     size = dist.get_world_size(group)
-    if part.numel() * size < parameter.ds_numel or hasattr(part, "ds_quant_scale"):
-        raise Zero3Error(
-            f"the partition of {name!r} is on NVMe or quantized, which snapshot() cannot read: "
-            "test with offload_param on the CPU and without quantized weights"
-        )
+    _require_in_memory(name, parameter)
     if not parameter.ds_numel:
         return torch.empty(whole_shape(parameter), dtype=part.dtype, device="cpu")
     device = "cuda" if "nccl" in dist.get_backend(group) else "cpu"

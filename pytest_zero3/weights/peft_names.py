@@ -26,26 +26,43 @@ MODULES_TO_SAVE, DORA_VECTOR, PROMPT_ENCODER = (
 )
 
 
+#: An adapter's name with what goes around it. Its groups are the parts that stay. Only the usual
+#: containers tell an unknown name from a module of the model.
+_NAME = r"(?!weight$|bias$)[^.]+"
+_ANY_ADAPTER = re.compile(
+    rf"\.{MODULES_TO_SAVE}\.default(?=\.)"
+    rf"|(\.{DORA_VECTOR})\.{_NAME}(?:\.weight)?$"
+    rf"|(\.lora_[AB])\.{_NAME}(?=\.(?:weight|bias)$)"
+    rf"|(\.(?:lora_[ABE]|lora_embedding_[AB]|ia3_l|trainable_tokens_delta))\.{_NAME}$"
+)
+
+
 @cache
-def _adapter_name(adapter: str | None) -> re.Pattern[str]:
-    """Matches an adapter's name with what goes around it. Its groups are the parts that stay."""
-    name = re.escape(adapter) if adapter else r"(?!weight$|bias$)[^.]+"
-    # Without a name to look for, only the usual containers tell it from a module of the model.
-    layers = r"lora_\w+" if adapter else r"lora_[AB]"
-    tensors = r"lora_\w+" if adapter else r"lora_[ABE]|lora_embedding_[AB]"
-    follows = r"\." if adapter else r"\.(?:weight|bias)$"
+def _this_adapter(adapter: str) -> re.Pattern[str]:
+    name = re.escape(adapter)
+    # A model may have a module named like its adapter, but hardly one named "default".
+    follows = r"\.|$" if adapter == "default" else r"(?:\.[^.]+)?$"
     return re.compile(
-        rf"\.{MODULES_TO_SAVE}\.{re.escape(adapter or 'default')}(?=\.)"
+        rf"\.{MODULES_TO_SAVE}\.{name}(?=\.)"
         rf"|(\.{DORA_VECTOR})\.{name}(?:\.weight)?$"
-        rf"|(\.{layers})\.{name}(?={follows})"
-        rf"|(\.(?:{tensors}|ia3_l|trainable_tokens_delta))\.{name}$"
+        rf"|(\.[^.]+)\.{name}(?={follows})"
     )
 
 
 @lru_cache(maxsize=4096)  # The checkpoints of a run have the same keys.
 def saved_name(key: str, adapter: str | None = None) -> str:
     """The key without the name of this adapter, or of any. Other keys stay as they are."""
-    return _adapter_name(adapter).sub(lambda match: "".join(match.groups("")), key)
+    pattern = _this_adapter(adapter) if adapter else _ANY_ADAPTER
+    return pattern.sub(lambda match: "".join(match.groups("")), key)
+
+
+def adapter_in(key: str) -> str | None:
+    """The name of the adapter that a live key belongs to, where its container shows that."""
+    if match := re.search(rf"(?:^|\.)(?:{MODULES_TO_SAVE}|{PROMPT_ENCODER})\.([^.]+)\.", key):
+        return match[1]
+    if match := _ANY_ADAPTER.search(key):
+        return match[0].split(".")[2]
+    return "default" if saved_name(key, "default") != key else None
 
 
 def other_half(match: re.Match[str]) -> str:

@@ -15,14 +15,22 @@ _WIDTH = 240
 
 
 def render(findings: Sequence[Finding]) -> str:
-    """Render findings. One that recurs is shown once, and many get less detail each."""
+    """Render findings, and then the command that rescues the last checkpoint that has one."""
+    commands = [each.rescue for each in findings if each.rescue]
+    advice = ["to get the weights back:", f"  {commands[-1]}"] if commands else []
+    return "\n".join(map(printable, _lines(findings) + advice))
+
+
+def _lines(findings: Sequence[Finding]) -> list[str]:
+    """A finding that recurs is shown once, and many get less detail each."""
     places: dict[Finding, list[str]] = {}
     for each in in_order(findings):
-        places.setdefault(replace(each, path=None), []).extend([each.path] if each.path else [])
+        anywhere = replace(each, path=None, rescue=None)
+        places.setdefault(anywhere, []).extend([each.path] if each.path else [])
     for key_lines in (_KEY_LINES, 4, 2):
         blocks = [_in_full(each, paths, key_lines) for each, paths in places.items()]
         if sum(map(len, blocks)) <= _LINES:
-            return _joined([line for block in blocks for line in block])
+            return [line for block in blocks for line in block]
 
     # Too many: the first few kinds in full, and a line for whatever is left of each kind.
     kinds: dict[str, list[Finding]] = {}
@@ -39,7 +47,7 @@ def render(findings: Sequence[Finding]) -> str:
             paths = grouped(path for each in alike for path in places[each])
             where = " in ".join(_first_of(names) for names in (keys, paths) if names)
             lines.append(f"{alike[0].severity} [{alike[0].code}] also {where}")
-    return _joined(lines)
+    return lines
 
 
 def _in_full(each: Finding, paths: list[str], key_lines: int) -> list[str]:
@@ -65,7 +73,3 @@ def _first_of(names: list[str]) -> str:
 
 def _cut(text: str) -> str:
     return text if len(text) <= _WIDTH else f"{text[: _WIDTH // 2]}...{text[3 - _WIDTH // 2 :]}"
-
-
-def _joined(lines: list[str]) -> str:
-    return "\n".join(map(printable, lines))

@@ -60,19 +60,9 @@ def snapshot(model: Any) -> Snapshot:
 
 def take(model: Any, on_all_ranks: bool) -> Snapshot:
     """Take a snapshot. ``on_all_ranks`` promises that every rank calls this, whatever the stage."""
-    import torch
-
     model = unwrap(model)
-    require_zero_alone(model)  # before state_dict(), which under FSDP is collective
-    live = model.state_dict(keep_vars=True)
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    # A state-dict hook may have detached a parameter from its partition.
-    tensors = {
-        name: parameters[name] if partitions.is_partitioned(parameters.get(name)) else value
-        for name, value in live.items()
-        if isinstance(value, torch.Tensor)
-    }
-    manifest = describe(model, tensors)
+    live, tensors = live_state(model)
+    manifest = describe    manifest = describe(model, tensors)
     whole: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         first = manifest.ties.get(name, [name])[0]
@@ -103,6 +93,21 @@ def take(model: Any, on_all_ranks: bool) -> Snapshot:
         for name, keys in manifest.adapters.items()
     }
     return Snapshot(state, weights, adapters)
+
+
+def live_state(model: Any) -> tuple[Any, dict[str, Tensor]]:
+    """An unwrapped model's state dict, and the tensors in it with their partitions."""
+    import torch
+
+    require_zero_alone(model)  # before state_dict(), which under FSDP is collective
+    live = model.state_dict(keep_vars=True)
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    # A state-dict hook may have detached a parameter from its partition.
+    return live, {
+        name: parameters[name] if partitions.is_partitioned(parameters.get(name)) else value
+        for name, value in live.items()
+        if isinstance(value, torch.Tensor)
+    }
 
 
 def _copy_whole(name: str, tensor: Any) -> Tensor:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from pytest_zero3.weights.base import FLOATS, Weights
 from pytest_zero3.weights.checks.shapes import mismatch
 from pytest_zero3.weights.findings import Finding, Tally, finding
@@ -77,12 +80,15 @@ def pair_keys(saved: Weights, reference: Weights) -> tuple[Pairs, list[Finding]]
 
 
 def _restores_ties(weights: Weights) -> bool:
-    if not weights.format.endswith("safetensors") or weights.config is None:
-        return False
-    text = weights.config.get("text_config")
+    is_safetensors = weights.format.endswith("safetensors")
+    return is_safetensors and weights.config is not None and ties_embeddings(weights.config)
+
+
+def ties_embeddings(config: Mapping[str, Any]) -> bool:
+    text = config.get("text_config")
     inner = text.get("tie_word_embeddings") if isinstance(text, dict) else None
     # Before version 5, transformers left the setting out when it was true.
-    return bool(weights.config.get("tie_word_embeddings", inner is not False) or inner)
+    return bool(config.get("tie_word_embeddings", inner is not False) or inner)
 
 
 def _tied_partner(name: str, weights: Weights, present: dict[str, str]) -> str | None:

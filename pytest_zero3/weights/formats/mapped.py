@@ -18,13 +18,23 @@ def _madvise() -> Any:
     return function
 
 
-def copy_out(view: Tensor) -> Tensor:
-    """Copy a tensor out of an unmodified file mapping, and give back the pages that it touched."""
-    copy = view.clone()
+def release(view: Tensor, behind: int = 0) -> None:
+    """Give back the pages of a view into an unmodified file mapping. They can be read again.
+
+    Reading a page also maps its neighbours, so ``behind`` more bytes ahead of it can go too.
+    """
+    storage = view.untyped_storage()
     # A storage that can be resized is on the heap, where dropping pages would erase it.
-    if view.is_contiguous() and not view.untyped_storage().resizable():
-        start = -(-view.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    if view.is_contiguous() and not storage.resizable():
+        start = max(view.data_ptr() - behind, storage.data_ptr())
+        start = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE
         end = (view.data_ptr() + view.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
         if end > start:
             _madvise()(start, end - start, mmap.MADV_DONTNEED)
+
+
+def copy_out(view: Tensor) -> Tensor:
+    """Copy a tensor out of an unmodified file mapping, and give back the pages that it touched."""
+    copy = view.clone()
+    release(view)
     return copy

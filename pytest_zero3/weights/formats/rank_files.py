@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,8 @@ class RankFile:
     path: Path
     content: Mapping[str, Any]
     copy: Callable[[Tensor], Tensor]
+    #: Whether it only stands for a file that was not read. Its tensors are then on the meta device.
+    is_hollow: bool = False
 
     @classmethod
     def load(cls, path: Path) -> RankFile:
@@ -58,7 +61,43 @@ class Tag:
     models: list[RankFile]
     optimizers: list[RankFile]
     is_stage3: bool
-    is_universal: bool
+    is_universal: bool = False
+
+    def without_hollow(self) -> Tag:
+        models = [file for file in self.models if not file.is_hollow]
+        return replace(
+            self, models=models, optimizers=[f for f in self.optimizers if not f.is_hollow]
+        )
+
+
+def model_file_name(rank: int, is_stage3: bool) -> str:
+    return f"{f'zero_pp_rank_{rank}_' if is_stage3 else ''}mp_rank_00_model_states.pt"
+
+
+def optimizer_file_name(rank: int, precision: str = "") -> str:
+    return f"{precision}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+
+
+def hollow_model(like: RankFile, path: Path) -> RankFile:
+    """Stands for another rank's model file at stage 3, which differs in its frozen parts alone."""
+    frozen = section(like.content, "frozen_param_fragments")
+    fragments = {name: each.to("meta") for name, each in frozen.items()}
+    return RankFile(path, {**like.content, "frozen_param_fragments": fragments}, like.copy, True)
+
+
+def hollow_optimizer(path: Path, lengths: Sequence[int]) -> RankFile:
+    """Stands for an optimizer's file whose flat partitions have these lengths."""
+    import torch
+
+    flats = [torch.empty(length, device="meta", dtype=torch.float32) for length in lengths]
+    state = {"fp32_flat_groups": flats, "single_partition_of_fp32_groups": flats}
+    return RankFile(path, {"optimizer_state_dict": state}, torch.clone, True)
+
+
+def stage3_length(model: RankFile, size: int) -> int:
+    """How many values each of ``size`` ranks holds of the trained parameters, with padding."""
+    groups = model.content.get("param_shapes") or []
+    return sum(-(-math.prod(shape) // size) for group in groups for shape in group.values())
 
 
 def section(mapping: Any, *names: str) -> Mapping[str, Any]:
@@ -92,7 +131,8 @@ def mixed(path: Path, what: str, found: str | None = None) -> Damaged:
     )
 
 
-def load_tag(folder: Path) -> Tag:
+def load_tag(folder: Path, lost: list[Finding] | None = None) -> Tag:
+    """Load every file. Given ``lost``, add to it those that are missing or damaged, and go on."""
     names = sorted(os.listdir(folder))
     matches = [match for name in names if (match := RANK_FILE.fullmatch(name))]
     if any(int(match["slice"]) for match in matches) or any(
@@ -102,7 +142,9 @@ def load_tag(folder: Path) -> Tag:
             folder,
             "tensor-, pipeline- and expert-parallel checkpoints are not read; check an export",
         )
-    files = _load_all([folder / match[0] for match in matches])
+    files, broken = _load_all([folder / match[0] for match in matches])
+    if broken and lost is None:
+        raise Damaged(*broken)
     if "offloaded_tensors" in names or any(map(_is_on_nvme, files.values())):
         raise refuse(
             folder,
@@ -112,8 +154,7 @@ def load_tag(folder: Path) -> Tag:
     is_stage3 = any(m["rank"] and m["kind"] == "model" for m in matches) or any(
         "fp32_flat_groups" in file.optimizer for file in files.values()
     )
-    models = [f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt" for rank in range(size)]
-    models = models if is_stage3 else ["mp_rank_00_model_states.pt"]
+    models = [model_file_name(rank, is_stage3) for rank in range(size if is_stage3 else 1)]
     has_optimizer = any(match["kind"] == "optim" for match in matches)
     is_universal = not has_optimizer and (folder / UNIVERSAL).is_dir()
     needs_optimizer = any(file.content.get("param_shapes") for file in files.values()) and (
@@ -122,17 +163,31 @@ def load_tag(folder: Path) -> Tag:
     optimizers = []
     if has_optimizer or (needs_optimizer and not is_universal):
         precision = next((match["precision"] for match in matches if match["precision"]), "")
-        optimizers = [
-            f"{precision}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(size)
-        ]
-    if missing := [name for name in models + optimizers if name not in files]:
-        message = f"a rank's file is missing from a world of {size}"
-        raise Damaged(*(finding("missing-file", message, path=folder / name) for name in missing))
-    loaded = ([files[name] for name in each] for each in (models, optimizers))
-    return Tag(folder, next(loaded), next(loaded), is_stage3, is_universal)
+        optimizers = [optimizer_file_name(rank, precision) for rank in range(size)]
+    message = f"a rank's file is missing from a world of {size}"
+    missing = [name for name in models + optimizers if name not in names]
+    broken += [finding("missing-file", message, path=folder / name) for name in missing]
+    first = next((files[name] for name in models if name in files), None)
+    if first is None or (broken and lost is None):
+        raise Damaged(*broken)
+    if lost is not None:
+        lost += broken
+    # Below stage 3 the model's file holds every weight, in the precision that it was trained in.
+    if not is_stage3 and not files.keys() >= set(optimizers):
+        optimizers = []
+    return Tag(
+        folder,
+        [files.get(name) or hollow_model(first, folder / name) for name in models],
+        [
+            files.get(name) or hollow_optimizer(folder / name, [stage3_length(first, size)])
+            for name in optimizers
+        ],
+        is_stage3,
+        is_universal,
+    )
 
 
-def _load_all(paths: list[Path]) -> dict[str, RankFile]:
+def _load_all(paths: list[Path]) -> tuple[dict[str, RankFile], list[Finding]]:
     files: dict[str, RankFile] = {}
     broken: list[Finding] = []
     for path in paths:
@@ -140,9 +195,7 @@ def _load_all(paths: list[Path]) -> dict[str, RankFile]:
             files[path.name] = RankFile.load(path)
         except Damaged as damage:
             broken += damage.findings
-    if broken:
-        raise Damaged(*broken)
-    return files
+    return files, broken
 
 
 def _is_on_nvme(file: RankFile) -> bool:

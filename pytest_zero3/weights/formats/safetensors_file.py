@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import json
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from pytest_zero3.weights.base import Spec, Weights
+from pytest_zero3.weights.base import Piece, Spec, Weights
 from pytest_zero3.weights.formats.files import (
     HEADER_LIMIT,
     damaged,
@@ -22,7 +24,8 @@ from pytest_zero3.weights.formats.mapped import copy_out
 if TYPE_CHECKING:
     from torch import Tensor
 
-_DTYPES = {
+#: safetensors' names for dtypes, with torch's.
+DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "C64": "complex64",
@@ -40,7 +43,7 @@ _DTYPES = {
 def _spec_of(shape: list[int], dtype: str) -> Spec:
     if dtype == "F4" and shape:  # The header counts 4-bit values, and torch pairs of them.
         return Spec((*shape[:-1], shape[-1] // 2), "float4_e2m1fn_x2")
-    return Spec(tuple(shape), _DTYPES.get(dtype, dtype))
+    return Spec(tuple(shape), DTYPES.get(dtype, dtype))
 
 
 def read_safetensors(path: Path) -> Weights:
@@ -73,7 +76,31 @@ def read_safetensors(path: Path) -> Weights:
         except (SafetensorError, RuntimeError, OSError) as error:
             raise refuse(path, f"cannot read {name!r}: {describe_exception(error)}") from None
 
-    return Weights("safetensors", specs, load, path)
+    mapping = cache(lambda: _map(path, length))
+
+    def pieces(name: str) -> list[Piece] | None:
+        import torch
+
+        data, header = mapping()
+        start, stop = header[name]["data_offsets"]
+        dtype, view = getattr(torch, specs[name].dtype, None), data[start:stop]
+        if dtype is None or not len(view) or int(view.storage_offset()) % dtype.itemsize:
+            return None
+        return [Piece(view.view(dtype), path, is_mapped=True)]
+
+    return Weights("safetensors", specs, load, path, pieces=pieces)
+
+
+def _map(path: Path, length: int) -> tuple[Tensor, dict[str, Any]]:
+    """The bytes after the header, and the header. safetensors has checked it, but hides offsets."""
+    import torch
+
+    with open(path, "rb") as file, native_name(path) as native:
+        header = json.loads(file.read(8 + length)[8:])
+        whole = torch.from_file(
+            native, False, os.path.getsize(path), dtype=torch.uint8, device="cpu"
+        )
+    return whole[8 + length :], header
 
 
 def _open(path: Path, *, mapped: bool) -> Callable[[str], Tensor]:

@@ -78,6 +78,7 @@ def read_sharded(index: Path) -> Weights:
         index,
         noticed,
         ties={key: names for shard in shards.values() for key, names in shard.ties.items()},
+        pieces=lambda key: (locate := homes[key].pieces) and locate(key),
         torch_files=tuple(path for shard in shards.values() for path in shard.torch_files),
     )
 

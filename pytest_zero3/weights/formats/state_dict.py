@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_zero3.weights.base import Spec, Weights, require_whole, tie_groups
+from pytest_zero3.weights.base import Piece, Spec, Weights, require_whole, tie_groups
 from pytest_zero3.weights.findings import Finding, finding
 from pytest_zero3.weights.formats.files import refuse
+from pytest_zero3.weights.formats.mapped import copy_out
 from pytest_zero3.weights.formats.pickled_names import pickled_names
 from pytest_zero3.weights.formats.unpickle import Inert, unpickle
 
@@ -45,8 +46,19 @@ def read_torch_file(path: Path) -> Weights:
             raise NotWeights
     weights = _weights("torch", tensors, copy)
     weights.path, weights.torch_files = path, (path,)
+    weights.pieces = lambda name: in_place(tensors[name], path, copy)
     weights.findings += _bloat(tensors) + _lost_copies(content, state, tensors)
     return weights
+
+
+def in_place(tensor: Tensor, path: Path, copy: Callable[[Tensor], Tensor]) -> list[Piece] | None:
+    """A tensor of a torch file as one piece, if its values lie there in order."""
+    import torch
+
+    is_plain = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
+    if is_plain and tensor.is_contiguous():
+        return [Piece(tensor.detach().view(-1), path, copy is copy_out)]
+    return None
 
 
 def _refuse_pickled_model(path: Path) -> None:

@@ -6,19 +6,21 @@ Trained parameters are the optimizer's master copies, since those are what a res
 
 from __future__ import annotations
 
-import math
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from pytest_zero3.weights.base import Damaged, Parts, Spec, Weights, tie_groups
+from pytest_zero3.weights.base import Damaged, Parts, Piece, Spec, Weights, tie_groups
 from pytest_zero3.weights.findings import Finding, finding
 from pytest_zero3.weights.formats.files import damaged, describe_exception
+from pytest_zero3.weights.formats.mapped import copy_out, release
 from pytest_zero3.weights.formats.rank_evidence import compare_copies, require_one_save
 from pytest_zero3.weights.formats.rank_files import RankFile, Tag, load_tag
+from pytest_zero3.weights.formats.state_dict import in_place
 from pytest_zero3.weights.formats.universal import parameter_files, universal_parts
 from pytest_zero3.weights.names import without_wrappers
 
@@ -30,6 +32,7 @@ class _Concatenation:
     """Flat tensors from the ranks' files, read as if laid end to end."""
 
     def __init__(self, pieces: list[tuple[RankFile, Tensor]]) -> None:
+        self.files = [file for file, _ in pieces]
         self._pieces = [(file, flat.detach().reshape(-1)) for file, flat in pieces]
         self._starts = [0, *accumulate(flat.numel() for _, flat in pieces)]
         self.numel = self._starts[-1]
@@ -44,33 +47,48 @@ class _Concatenation:
             yield place, view
             start, count, place = start + len(view), count - len(view), place + 1
 
-    def read(self, start: int, count: int) -> list[Tensor]:
-        copies = (self._pieces[place][0].copy(view) for place, view in self.views(start, count))
-        return [self._pieces[0][1][:0], *copies]
 
+@dataclass(frozen=True)
+class _Spread:
+    """A parameter that is the same stretch of each of some runs, less the padding at its end."""
 
-class _Place(NamedTuple):
-    """Where a parameter lies among the partitions of its group, below stage 3."""
-
-    run: _Concatenation
+    runs: list[_Concatenation]
     start: int
+    count: int
     spec: Spec
 
+    def pieces(self) -> list[Piece]:
+        found, left = [], self.spec.numel
+        for run in self.runs:
+            for place, view in run.views(self.start, min(self.count, left)):
+                file = run.files[place]
+                found.append(Piece(view, file.path, file.copy is copy_out and not view.is_meta))
+                left -= len(view)
+        return found
 
-def _join(runs: list[_Concatenation], start: int, count: int, shape: tuple[int, ...]) -> Tensor:
-    import torch
+    def __call__(self) -> Tensor:
+        import torch
 
-    flat = torch.cat([part for run in runs for part in run.read(start, count)])
-    return flat[: math.prod(shape)].view(shape)
+        whole = torch.empty(self.spec.numel, dtype=getattr(torch, self.spec.dtype), device="cpu")
+        start = 0
+        for piece in self.pieces():
+            whole[start : start + len(piece.values)] = piece.values
+            start += len(piece.values)
+            if piece.is_mapped:
+                release(piece.values)
+        return whole.view(self.spec.shape)
 
 
 def read_zero_ranks(folder: Path) -> Weights:
-    tag = load_tag(folder)
+    return assemble(load_tag(folder))
+
+
+def assemble(tag: Tag) -> Weights:
     try:
         return _assemble(tag)
     except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
         found = f"another layout ({type(error).__name__}: {describe_exception(error)})"
-        raise damaged(folder, found, "DeepSpeed's rank files") from None
+        raise damaged(tag.folder, found, "DeepSpeed's rank files") from None
 
 
 def _trained(tag: Tag) -> tuple[Parts, list[Finding]]:
@@ -80,25 +98,22 @@ def _trained(tag: Tag) -> tuple[Parts, list[Finding]]:
         return universal_parts(tag), []
     if not tag.optimizers:
         return {}, [finding("cannot-resume")] if groups else []
-    if tag.is_stage3:
-        parts, places = _stage3(groups, tag.optimizers), {}
-    else:
-        places = _stage2(groups, tag.optimizers)
-        parts = {
-            name: (spec, partial(_join, [run], start, spec.numel, spec.shape))
-            for name, (run, start, spec) in places.items()
-        }
-    require_one_save(tag)
-    return parts, compare_copies(tag, _both_copies(places, tag.models[0].content["module"]))
+    spreads = (_stage3 if tag.is_stage3 else _stage2)(groups, tag.optimizers)
+    parts: Parts = {name: (each.spec, each) for name, each in spreads.items()}
+    require_one_save(tag.without_hollow())
+    if any(file.is_hollow for file in tag.models + tag.optimizers):
+        return parts, []
+    copies = _both_copies({} if tag.is_stage3 else spreads, tag.models[0].content["module"])
+    return parts, compare_copies(tag, copies)
 
 
 def _both_copies(
-    places: Mapping[str, _Place], module: Mapping[str, Any]
+    spreads: Mapping[str, _Spread], module: Mapping[str, Any]
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
-    for name, (run, start, spec) in places.items():
-        if name in module and tuple(module[name].shape) == spec.shape:
+    for name, spread in spreads.items():
+        if name in module and tuple(module[name].shape) == spread.spec.shape:
             flat = module[name].detach().reshape(-1)
-            for rank, view in run.views(start, spec.numel):
+            for rank, view in spread.runs[0].views(spread.start, spread.count):
                 if len(view):
                     yield rank, view, flat[: len(view)]
                 flat = flat[len(view) :]
@@ -107,14 +122,15 @@ def _both_copies(
 def _assemble(tag: Tag) -> Weights:
     import torch
 
-    first, stage3 = tag.models[0], tag.is_stage3
+    first = next((file for file in tag.models if not file.is_hollow), tag.models[0])
+    stage3 = tag.is_stage3
     module: Parts = {
         name: (Spec.of(tensor), partial(first.copy, tensor.detach()))
         for name, tensor in first.content["module"].items()
         if isinstance(tensor, torch.Tensor)
     }
     if not tag.optimizers:
-        require_one_save(tag)
+        require_one_save(tag.without_hollow())
     trained, findings = _trained(tag)
     whole = (_frozen(tag.models) if stage3 else {}) | trained
 
@@ -131,7 +147,15 @@ def _assemble(tag: Tag) -> Weights:
         elif stage3 or (alias in parts and parts[alias][0].shape == parts[source][0].shape):
             parts[alias], sources[alias] = parts[source], source
     by_design = [name for name, (spec, _) in trained.items() if not spec.numel]
-    files = [file.path for file in tag.models + tag.optimizers]
+    files = [file.path for file in tag.models + tag.optimizers if not file.is_hollow]
+
+    def pieces(name: str) -> list[Piece] | None:
+        if isinstance(load := parts[name][1], _Spread):
+            return load.pieces()
+        if module.get(sources[name]) is parts[name]:
+            return in_place(first.content["module"][sources[name]], first.path, first.copy)
+        return None
+
     return Weights(
         "deepspeed-universal" if tag.is_universal else "deepspeed",
         {name: spec for name, (spec, _) in parts.items()},
@@ -143,6 +167,16 @@ def _assemble(tag: Tag) -> Weights:
         # ZeRO leaves buffers alone, and states the whole shape of each trained parameter.
         vouched=frozenset(map(key, [*(first.content.get("buffer_names") or ()), *by_design])),
         torch_files=(*files, *(parameter_files(tag).values() if tag.is_universal else ())),
+        pieces=pieces,
+        trained=frozenset(
+            key(name) for group in first.content.get("param_shapes") or [] for name in group
+        ),
+        # A placeholder has the dtype of its parameter.
+        live_dtypes={
+            name: module[held][0].dtype
+            for name, source in sources.items()
+            if (held := name if name in module else source) in module
+        },
     )
 
 
@@ -154,40 +188,41 @@ def _frozen(models: list[RankFile]) -> Parts:
         )
         spec = Spec(tuple(size), run.dtype)
         _require(models[0].path.parent, spec.numel, run.numel, slack=len(models))
-        parts[name] = spec, partial(_join, [run], 0, spec.numel, spec.shape)
+        parts[name] = spec, _Spread([run], 0, spec.numel, spec)
     return parts
 
 
-def _stage3(groups: list[Mapping[str, Any]], optimizers: list[RankFile]) -> Parts:
+def _stage3(groups: list[Mapping[str, Any]], optimizers: list[RankFile]) -> dict[str, _Spread]:
     """Locate stage-3 parameters. Each rank holds an equal, padded slice of each, in order."""
     runs = [
         _Concatenation([(file, flat) for flat in file.optimizer["fp32_flat_groups"]])
         for file in optimizers
     ]
-    parts: Parts = {}
+    dtype = next((run for run in runs if not run.files[0].is_hollow), runs[0]).dtype
+    parts = {}
     start = 0
     for name, size in (item for group in groups for item in group.items()):
-        spec = Spec(tuple(size), runs[0].dtype)
+        spec = Spec(tuple(size), dtype)
         count = -(-spec.numel // len(runs))
-        parts[name] = spec, partial(_join, runs, start, count, spec.shape)
+        parts[name] = _Spread(runs, start, count, spec)
         start += count
     for file, run in zip(optimizers, runs, strict=True):
         _require(file.path, start, run.numel, slack=0)
     return parts
 
 
-def _stage2(groups: list[Mapping[str, Any]], optimizers: list[RankFile]) -> dict[str, _Place]:
+def _stage2(groups: list[Mapping[str, Any]], optimizers: list[RankFile]) -> dict[str, _Spread]:
     """Locate stage-1 and stage-2 parameters. Each rank holds a stretch of each flattened group."""
     states = [file.optimizer for file in optimizers]
-    paddings = states[0].get("param_alignment_paddings")
-    parts: dict[str, _Place] = {}
+    paddings = next(filter(None, (state.get("param_alignment_paddings") for state in states)), None)
+    parts = {}
     for number, group in enumerate(groups):
         flats = [state["single_partition_of_fp32_groups"][number] for state in states]
         run = _Concatenation(list(zip(optimizers, flats, strict=True)))
         start = end = 0
         for place, (name, size) in enumerate(group.items()):
             spec = Spec(tuple(size), run.dtype)
-            parts[name] = _Place(run, start, spec)
+            parts[name] = _Spread([run], start, spec.numel, spec)
             end = start + spec.numel
             start = end + (paddings[number][place] if paddings else 0)
         _require(optimizers[0].path.parent, end, run.numel, start - end + 2 * len(optimizers))

@@ -117,3 +117,17 @@ def _vocabulary(model: Any) -> int | None:
         return int(model.get_input_embeddings().weight.shape[0])
     except (AttributeError, NotImplementedError):
         return None
+
+
+def prompt_encoder(adapter: Mapping[str, Any]) -> Any:
+    """The module that computes a prompt from its weights. Its config says all about it."""
+    require("peft")
+    with quietly():
+        import peft
+
+    values = harmless(dict(adapter))
+    values.update({key: value for key, value in _NEUTRAL.items() if key in values})
+    with building(f"a {values['peft_type']} encoder", 0):
+        config = peft.PeftConfig.from_peft_type(**values)
+        encoder = peft.PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type]
+        return encoder(config, None) if config.peft_type == "CPT" else encoder(config)

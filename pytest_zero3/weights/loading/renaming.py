@@ -116,17 +116,20 @@ class Renaming:
 
         This is the saver's side. It words findings and finds packed tensors, and judges nothing.
         """
-        if not self._has_converters:
-            return shapes
-        from transformers.core_model_loading import revert_weight_conversion
-
         try:
-            with quietly():
-                state = {name: _hollow(shape) for name, shape in shapes.items()}
-                made = revert_weight_conversion(self._model, state)
+            made = self.revert({name: _hollow(shape) for name, shape in shapes.items()})
         except Exception:  # Some converters have no reverse, or need keys that are not here.
             return shapes
         return {name: tuple(each.shape) for name, each in made.items()}
+
+    def revert(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What ``save_pretrained`` would write for these tensors of the model."""
+        if not self._has_converters:
+            return state
+        from transformers.core_model_loading import revert_weight_conversion
+
+        with quietly():
+            return dict(revert_weight_conversion(self._model, state))
 
 
 def _hollow(shape: tuple[int, ...]) -> Tensor:

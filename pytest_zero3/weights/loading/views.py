@@ -55,6 +55,9 @@ def as_loaded(
         saved,
         specs={key: specs[source] for key, source in sources.items()},
         load=load,
+        pieces=lambda key: (
+            saved.pieces(sources[key]) if saved.pieces and sources[key] not in homes else None
+        ),
         ties={} if converts else saved.ties,
     )
     return view, {key: tuple(routes[number].sources) for key, number in homes.items()}
