@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pytest_zero3.errors import Zero3Error
+    from pytest_zero3.guard import verify_save
     from pytest_zero3.known_bugs import KnownBug
     from pytest_zero3.parity import MicroBatch, Parity, ParityError, Training
     from pytest_zero3.plugin.launching import ZeroLaunch
@@ -53,6 +54,7 @@ __all__ = [
     "count_parameters",
     "read_weights",
     "snapshot",
+    "verify_save",
 ]
 
 #: The module of each name that is not from ``weights``.
@@ -68,6 +70,7 @@ _HOMES = {
     "Zero3Error": "errors",
     "ZeroLaunch": "plugin.launching",
     "ZeroWorld": "zero_world",
+    "verify_save": "guard",
 }
 
 

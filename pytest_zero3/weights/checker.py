@@ -11,6 +11,7 @@ from pytest_zero3.weights.base import Damaged, Weights
 from pytest_zero3.weights.checkpoint import Checkpoint, NothingSaved
 from pytest_zero3.weights.checks.config_result import ConfigResult, Coverage
 from pytest_zero3.weights.checks.configs import ConfigCheck
+from pytest_zero3.weights.checks.keys import ComparePairs
 from pytest_zero3.weights.checks.scan import Progress, check_values
 from pytest_zero3.weights.checks.structure import check_names, check_shapes
 from pytest_zero3.weights.checks.values import Tolerance
@@ -57,6 +58,8 @@ class Checker:
     passed_over: dict[Path, str] = field(default_factory=dict)
     """The files met beside a model that are no weights of it, each with what it is."""
     offers_rescue: bool = True
+    compare_pairs: ComparePairs | None = None
+    """Takes the place of comparing values, for a reference that does not hold them all."""
 
     def results(self, saved: object) -> Iterator[CheckResult]:
         """One result for each set of weights. Raises ``NothingSaved`` if there is none."""
@@ -183,7 +186,9 @@ class Checker:
         from pytest_zero3.weights.checks.reference import compare  # --quick is spared it
 
         pool = self.reference.whole
-        findings, paired = compare(weights, truth, pool, self.tolerance, self.progress)
+        findings, paired = compare(
+            weights, truth, pool, self.tolerance, self.progress, self.compare_pairs
+        )
         return self._alone(weights, findings, paired)[0], Coverage("the reference")
 
 

@@ -65,7 +65,15 @@ def own_region(name: str, parameter: Any) -> Region:
     import torch.distributed as dist
 
     _require_in_memory(name, parameter)
-    return regions(parameter)[dist.get_rank(group_of(parameter))]
+    return region_of(parameter, dist.get_rank())
+
+
+def region_of(parameter: Any, rank: int) -> Region:
+    """The region of one of the world's ranks."""
+    import torch.distributed as dist
+
+    group = group_of(parameter)
+    return regions(parameter)[rank if group is None else dist.get_group_rank(group, rank)]
 
 
 def _require_in_memory(name: str, parameter: Any) -> None:

@@ -64,11 +64,13 @@ def with_recovery(checkpoint: Checkpoint, findings: list[Finding]) -> list[Findi
         tag = checkpoint.path if checkpoint.is_raw else tag_near(checkpoint.folder)
         if tag is None:
             return findings
-        whole = _whole_keys(assemble(load_tag(tag, lost)))
+        whole = _whole_keys(raw := assemble(load_tag(tag, lost)))
     except (Damaged, Zero3Error, OSError, ValueError):
         return findings
     if checkpoint.is_raw:
-        mended = [each for each in errors if any(each.path == file.path for file in lost)]
+        is_whole = whole.issuperset(raw.keys() - raw.vouched)
+        paths = {file.path for file in lost if is_whole}
+        mended = [each for each in errors if each.path in paths]
     else:
         mended = [each for each in errors if _is_held(each, checkpoint, whole)]
     if not whole or not mended:

@@ -62,7 +62,7 @@ def take(model: Any, on_all_ranks: bool) -> Snapshot:
     """Take a snapshot. ``on_all_ranks`` promises that every rank calls this, whatever the stage."""
     model = unwrap(model)
     live, tensors = live_state(model)
-    manifest = describe    manifest = describe(model, tensors)
+    manifest = describe(model, tensors)
     whole: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         first = manifest.ties.get(name, [name])[0]

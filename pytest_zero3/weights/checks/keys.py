@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pytest_zero3.weights.base import FLOATS, Weights
@@ -19,6 +19,8 @@ from pytest_zero3.weights.peft_names import saved_name
 
 Pairs = list[tuple[str, str]]
 """Saved keys, each with the reference key that it must equal."""
+ComparePairs = Callable[[Weights, Weights, Pairs], list[Finding]]
+"""Takes the saved weights, the reference, and the pairs whose shapes and dtypes agree."""
 
 
 def pair_keys(saved: Weights, reference: Weights) -> tuple[Pairs, list[Finding]]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pytest_zero3.weights.base import Spec, Weights
 from pytest_zero3.weights.checks.architecture import architecture_of
-from pytest_zero3.weights.checks.keys import compare_specs, pair_keys
+from pytest_zero3.weights.checks.keys import ComparePairs, compare_specs, pair_keys
 from pytest_zero3.weights.checks.scan import Progress
 from pytest_zero3.weights.checks.values import Tolerance, compare_values
 from pytest_zero3.weights.findings import Finding
@@ -23,6 +23,7 @@ def compare(
     pool: Weights,
     tolerance: Tolerance | None,
     progress: Progress,
+    compare_pairs: ComparePairs | None = None,
 ) -> tuple[list[Finding], set[str]]:
     """Returns the findings, and the saved keys that have the reference's shapes.
 
@@ -33,7 +34,9 @@ def compare(
     pairs, findings = pair_keys(saved, truth)
     pairs, unlike = compare_specs(saved, truth, pairs, dtypes=tolerance is not None)
     findings += unlike
-    if tolerance is not None:
+    if compare_pairs:
+        findings += compare_pairs(saved, truth, pairs)
+    elif tolerance is not None:
         pool = truth if is_whole else pool
         findings += compare_values(saved, truth, pairs, tolerance, pool, progress)
 

@@ -15,6 +15,7 @@ from pytest_zero3.weights.checks.keys import Pairs
 from pytest_zero3.weights.checks.scan import CHUNK, Progress, chunks, dense
 from pytest_zero3.weights.findings import Finding, Tally
 from pytest_zero3.weights.peft_names import STARTS_CONSTANT
+from pytest_zero3.weights.streaming import as_bytes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,7 +35,7 @@ class Tolerance:
                 raise Zero3Error(f"{name} is {value!r}; give a finite number, 0 or more")
 
 
-class _Difference(NamedTuple):
+class Difference(NamedTuple):
     """All that is kept of a pair that differs."""
 
     expected: str
@@ -63,7 +64,7 @@ def compare_values(
     for key, name in pairs:
         if saved.specs[key].numel:
             partners.setdefault(key, []).append(name)
-    wrong: dict[str, _Difference] = {}
+    wrong: dict[str, Difference] = {}
     world_size = saved.world_size or reference.world_size
     for key in progress(list(partners)):
         for name in partners[key]:
@@ -71,17 +72,17 @@ def compare_values(
                 continue
             found, expected = dense(saved[key]), dense(reference[name])
             allowed = (
-                _with_rounding(tolerance, expected) if name in reference.computed else tolerance
+                with_rounding(tolerance, expected) if name in reference.computed else tolerance
             )
-            if difference := _difference(key, found, expected, allowed, world_size):
-                wrong[key if key not in wrong and name == partners[key][0] else name] = difference
+            if unlike := difference(key, found, expected, allowed, world_size):
+                wrong[key if key not in wrong and name == partners[key][0] else name] = unlike
             del found, expected
 
     sources = _sources(saved, pool, wrong, progress)
     # A small tensor fits several world sizes, so the tensors vote.
     votes: Counter[tuple[int, int]] = Counter()
-    for difference in wrong.values():
-        votes.update({place: round(100 * share) for place, share in difference.slices.items()})
+    for each in wrong.values():
+        votes.update({place: round(100 * share) for place, share in each.slices.items()})
     tally = Tally()
     for key, each in wrong.items():
         if each.digest in sources:
@@ -105,19 +106,19 @@ def _is_another_ranks(
     copies = per_rank[name]
     return copies is None or any(
         Spec.of(copy) == reference.specs[name]
-        and not _difference(key, dense(saved[key]), dense(copy), tolerance, None)
+        and not difference(key, dense(saved[key]), dense(copy), tolerance, None)
         for copy in copies
     )
 
 
-def _with_rounding(tolerance: Tolerance, expected: Tensor) -> Tolerance:
+def with_rounding(tolerance: Tolerance, expected: Tensor) -> Tolerance:
     import torch
 
     noise = 8 * torch.finfo(expected.dtype).eps * float(expected.abs().nan_to_num(0, 0).max())
     return Tolerance(tolerance.rtol, max(tolerance.atol, noise))
 
 
-def _cast(tensor: Tensor, saved: str, reference: str) -> Tensor:
+def cast(tensor: Tensor, saved: str, reference: str) -> Tensor:
     """Cast to the narrower of two float types. Between float16 and bfloat16, take the saved one."""
     import torch
 
@@ -128,15 +129,9 @@ def _cast(tensor: Tensor, saved: str, reference: str) -> Tensor:
     )
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    import torch
-
-    return tensor.reshape(-1).contiguous().view(torch.uint8)
-
-
-def _difference(
+def difference(
     key: str, found: Tensor, expected: Tensor, tolerance: Tolerance, world_size: int | None
-) -> _Difference | None:
+) -> Difference | None:
     import torch
 
     if "float4" in str(found.dtype):  # torch can do nothing with these but view their bytes.
@@ -147,7 +142,7 @@ def _difference(
     moments = torch.zeros(3, dtype=torch.float64, device="cpu")
     rounded = {torch.bfloat16, torch.float16} if dtypes[0] in FLOATS else set()
     for number, (ours, truth) in enumerate(zip(chunks(found), chunks(expected), strict=True)):
-        a, b = _cast(ours, *dtypes), _cast(truth, *dtypes)
+        a, b = cast(ours, *dtypes), cast(truth, *dtypes)
         if a.itemsize == 1 and is_float:
             a, b, truth = a.float(), b.float(), truth.float()
         # A cast that overflowed is no longer the reference's value.
@@ -188,11 +183,11 @@ def _difference(
         [int(i) for i in torch.unravel_index(torch.tensor(first), found.shape)] if size > 1 else []
     )
     by = f", by up to {largest:.3g}" if is_float else ""
-    return _Difference(
+    return Difference(
         expected=f"{_shown(expected.reshape(-1)[first].item())}"
         + (f" at {index}" if index else ""),
         found=f"{_shown(value)} ({count:,} of {size:,} values differ{by})",
-        digest=None if constant or math.isinf(largest) else _digest(_cast(found, *dtypes)),
+        digest=None if constant or math.isinf(largest) else _digest(cast(found, *dtypes)),
         slices=_slices(first, last, count, size, world_size),
         code=code,
         message=message,
@@ -231,22 +226,22 @@ def _slices(
 
 def _digest(tensor: Tensor) -> bytes:
     digest = hashlib.sha256(repr(Spec.of(tensor)).encode())
-    digest.update(_bytes(tensor).numpy().data)
+    digest.update(as_bytes(tensor).numpy().data)
     return digest.digest()
 
 
 def _sources(
-    saved: Weights, pool: Weights, wrong: dict[str, _Difference], progress: Progress
+    saved: Weights, pool: Weights, wrong: dict[str, Difference], progress: Progress
 ) -> dict[bytes | None, str]:
     """Map the digest of each true tensor to its key, for those shaped like a wrong tensor."""
     dtypes: dict[tuple[int, ...], set[str]] = {}
-    for key, difference in wrong.items():
-        if difference.digest and key in saved:
+    for key, each in wrong.items():
+        if each.digest and key in saved:
             dtypes.setdefault(saved.specs[key].shape, set()).add(saved.specs[key].dtype)
     sources: dict[bytes | None, str] = {}
     for name in progress([name for name, spec in pool.specs.items() if spec.shape in dtypes]):
         spec = pool.specs[name]
         for dtype in dtypes[spec.shape]:
             if dtype == spec.dtype or {dtype, spec.dtype} <= FLOATS:
-                sources.setdefault(_digest(_cast(dense(pool[name]), dtype, spec.dtype)), name)
+                sources.setdefault(_digest(cast(dense(pool[name]), dtype, spec.dtype)), name)
     return sources

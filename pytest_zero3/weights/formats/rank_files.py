@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -135,21 +135,11 @@ def load_tag(folder: Path, lost: list[Finding] | None = None) -> Tag:
     """Load every file. Given ``lost``, add to it those that are missing or damaged, and go on."""
     names = sorted(os.listdir(folder))
     matches = [match for name in names if (match := RANK_FILE.fullmatch(name))]
-    if any(int(match["slice"]) for match in matches) or any(
-        re.match(r"layer_\d+.*model_states\.pt|expp_rank_", name) for name in names
-    ):
-        raise refuse(
-            folder,
-            "tensor-, pipeline- and expert-parallel checkpoints are not read; check an export",
-        )
+    require_readable(folder, names, [])
     files, broken = _load_all([folder / match[0] for match in matches])
     if broken and lost is None:
         raise Damaged(*broken)
-    if "offloaded_tensors" in names or any(map(_is_on_nvme, files.values())):
-        raise refuse(
-            folder,
-            "its optimizer was offloaded to NVMe, whose swap files are not read; check an export",
-        )
+    require_readable(folder, [], files.values())
     size = _world_size(folder, files, [int(match["rank"]) for match in matches if match["rank"]])
     is_stage3 = any(m["rank"] and m["kind"] == "model" for m in matches) or any(
         "fp32_flat_groups" in file.optimizer for file in files.values()
@@ -185,6 +175,22 @@ def load_tag(folder: Path, lost: list[Finding] | None = None) -> Tag:
         is_stage3,
         is_universal,
     )
+
+
+def require_readable(folder: Path, names: Sequence[str], files: Iterable[RankFile]) -> None:
+    """Refuse a tag whose file names or files show a layout that is not read."""
+    if any(re.match(r"layer_\d+.*model_states\.pt|expp_rank_", name) for name in names) or any(
+        int(match["slice"]) for name in names if (match := RANK_FILE.fullmatch(name))
+    ):
+        raise refuse(
+            folder,
+            "tensor-, pipeline- and expert-parallel checkpoints are not read; check an export",
+        )
+    if "offloaded_tensors" in names or any(map(_is_on_nvme, files)):
+        raise refuse(
+            folder,
+            "its optimizer was offloaded to NVMe, whose swap files are not read; check an export",
+        )
 
 
 def _load_all(paths: list[Path]) -> tuple[dict[str, RankFile], list[Finding]]:

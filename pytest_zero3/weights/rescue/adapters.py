@@ -159,7 +159,7 @@ class _Run:
             for key, each in self.entries.items()
             if all(saved_name(key, other) == key for other in self.names)
             and ".original_module." not in key
-            and not key.startswith("word_embeddings.")  # a prompt's second name for the base's
+            and not key.startswith((f"{PROMPT_ENCODER}.", "word_embeddings."))
         }
         trains_biases = config.values.get("bias") == "all"
         trained = {

@@ -17,13 +17,15 @@ from pytest_zero3.weights.choose import main_weights
 from pytest_zero3.weights.discover import discover
 from pytest_zero3.weights.findings import Finding, finding, has_error
 from pytest_zero3.weights.formats.files import refuse, unreadable
-from pytest_zero3.weights.formats.rank_files import latest_tag, load_tag
+from pytest_zero3.weights.formats.rank_files import latest_tag, load_tag, model_file_name
 from pytest_zero3.weights.formats.state_dict import NotWeights
 from pytest_zero3.weights.formats.zero_ranks import assemble
 from pytest_zero3.weights.names import without_wrappers
 from pytest_zero3.weights.recovery import tag_near
 from pytest_zero3.weights.rescue.plan import Entries, Entry
 from pytest_zero3.weights.streaming import in_files
+
+_FIX = "copy it from the node that wrote it, or rescue an earlier checkpoint"
 
 
 @dataclass
@@ -62,6 +64,11 @@ class Source:
         values: Counter[str] = Counter()
         keys: dict[str, list[str]] = {}
         needed = {entry.key: entry for entry in entries if entry.source is self.weights}
+        first = str(self.path / model_file_name(0, is_stage3=True))
+        unnamed = [k for k in needed if not (needed[k].spec.numel or k in self.weights.vouched)]
+        if unnamed and (file := next((each for each in self.lost if each.path == first), None)):
+            message = f"{file.message}; it alone says which weights these are tied to"
+            raise WeightsError([replace(file, message=message, keys=tuple(unnamed), fix=_FIX)])
         for key in needed:
             for piece in in_files(self.weights, key):
                 if piece.values.is_meta:
@@ -77,7 +84,7 @@ class Source:
                     message=f"{each.message}; it alone holds {values[each.path]:,} of the "
                     f"{plural(total, 'value')} needed, a slice of each of these tensors",
                     keys=tuple(dict.fromkeys(keys[each.path])),
-                    fix="copy it from the node that wrote it, or rescue an earlier checkpoint",
+                    fix=_FIX,
                 )
                 for each in self.lost
                 if each.path in keys and each.path
