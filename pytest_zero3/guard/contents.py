@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 import zlib
+from collections.abc import Container
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
+from pytest_zero3.guard.live import Live
 from pytest_zero3.weights.base import Damaged
 from pytest_zero3.weights.checkpoint import Checkpoint, NothingSaved
 from pytest_zero3.weights.choose import main_weights
 from pytest_zero3.weights.discover import discover
 from pytest_zero3.weights.findings import Finding, finding
 from pytest_zero3.weights.formats.sharded import read_sharded, shards_of
-from pytest_zero3.weights.references import Reference
 
 
 class Listing(TypedDict):
@@ -34,7 +35,7 @@ class Contents(NamedTuple):
     exports: dict[str, Checkpoint]
 
 
-def contents_of(path: Path, reference: Reference) -> Contents:
+def contents_of(path: Path, live: Live) -> Contents:
     listing: Listing = {
         "exports": {},
         "exports_mark": 0,
@@ -47,7 +48,7 @@ def contents_of(path: Path, reference: Reference) -> Contents:
     except NothingSaved as nothing:
         listing["findings"].append(asdict(nothing.finding))
         return Contents(listing, {})
-    home, found = _last_save(path, found, reference)
+    home, found = _last_save(path, found, live.manifest.adapters)
     tags = [each.path for each in found if each.is_raw]
     findings = [fault for each in found if each.path.name == "latest" for fault in _faults(each)]
     exports = [each for each in found if not each.is_raw and each.path.name != "latest"]
@@ -55,7 +56,7 @@ def contents_of(path: Path, reference: Reference) -> Contents:
         exports = [each for each in exports if each.is_standard]
         tag = max(tags, key=lambda tag: max(each.stat().st_mtime_ns for each in tag.iterdir()))
         listing["tag"], listing["tag_mark"] = os.path.relpath(tag, path), _mark(list(tag.iterdir()))
-    plan, lost = reference.assign(home, exports) if exports else ({}, [])
+    plan, lost = live.for_exports.assign(home, exports) if exports else ({}, [])
     message = "an adapter of the model was not saved"
     findings += [finding("missing-file", message, path=folder) for folder in lost]
     chosen = {os.path.relpath(each.path, path): each for each in exports if each.path in plan}
@@ -66,7 +67,7 @@ def contents_of(path: Path, reference: Reference) -> Contents:
 
 
 def _last_save(
-    path: Path, found: list[Checkpoint], reference: Reference
+    path: Path, found: list[Checkpoint], adapters: Container[str]
 ) -> tuple[Path, list[Checkpoint]]:
     """The folder of the save, which is the newest below the path if none is at its top."""
 
@@ -75,10 +76,7 @@ def _last_save(
             each
             for each in found
             if each.folder == home
-            or (
-                each.folder.parent == home
-                and (each.is_raw or each.folder.name in reference.adapters)
-            )
+            or (each.folder.parent == home and (each.is_raw or each.folder.name in adapters))
         ]
 
     if not path.is_dir():

@@ -21,7 +21,6 @@ from pytest_zero3.guard.live import Live
 from pytest_zero3.guard.meeting import Meeting
 from pytest_zero3.weights import partitions
 from pytest_zero3.weights.checkpoint import Checkpoint
-from pytest_zero3.weights.references import Reference
 from pytest_zero3.weights.streaming import stretches
 
 
@@ -49,7 +48,6 @@ class _Read(TypedDict):
 def verify_export(
     meeting: Meeting,
     live: Live,
-    reference: Reference,
     export: Checkpoint | None,
     adapter: str | None,
     readers: list[int],
@@ -64,7 +62,8 @@ def verify_export(
             return {"report": report(), "wanted": [], "digests": {}}
         place = readers.index(meeting.rank)
         look = Comparison(live, place, len(readers))
-        if result := look.checker(reference).result(export, adapter, compare=True, needed=True):
+        checker = look.checker(live.for_exports)
+        if result := checker.result(export, adapter, compare=True, needed=True):
             look.take(result)
         wanted = [(key, own, saved.specs[key].dtype) for saved, key, own in look.partitioned]
         if place:  # Every reader finds the same in the keys.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from pytest_zero3.weights import partitions
@@ -47,6 +48,7 @@ class Live:
         """None for a tensor that was computed from several, as a prompt is."""
         return self._keys.get(id(tensor))
 
+    @cached_property
     def for_exports(self) -> Reference:
         adapters = {
             name: adapter_weights(self.model, name, keys, self.whole)

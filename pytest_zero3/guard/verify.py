@@ -26,7 +26,7 @@ from pytest_zero3.weights.findings import has_error
 from pytest_zero3.weights.manifest import unwrap
 from pytest_zero3.weights.names import grouped
 from pytest_zero3.weights.recovery import with_recovery
-from pytest_zero3.weights.references import Reference, as_path
+from pytest_zero3.weights.references import as_path
 from pytest_zero3.weights.render import render
 
 TIMEOUT = 1800.0
@@ -146,7 +146,6 @@ class _Verification:
     policy: Policy
     verdict: Verdict
     live: Live = field(init=False)
-    reference: Reference = field(init=False)
     contents: Contents = field(init=False)
 
     def run(self, model: Any, is_full: bool) -> None:
@@ -163,8 +162,7 @@ class _Verification:
             export = self.contents.exports[name] if self.meeting.rank in readers else None
             place = os.path.normpath(self.path / name)
             with self._one_set():
-                given = self.meeting, self.live, self.reference, export, adapter, readers, place
-                found = verify_export(*given)
+                found = verify_export(self.meeting, self.live, export, adapter, readers, place)
                 if not is_tag_bad and found["findings"]:
                     self._add_rescue(found, export, readers[0])
                 self._take(found)
@@ -173,8 +171,7 @@ class _Verification:
 
     def _look(self, model: Any, is_full: bool) -> Listing:
         self.live = Live(model)
-        self.reference = self.live.for_exports()
-        self.contents = contents_of(self.path, self.reference)
+        self.contents = contents_of(self.path, self.live)
         if not is_full and (self.live.manifest.regions or self.contents.listing["tag"]):
             raise Zero3Error("some ranks did not come to verify it; make the call on every rank")
         return self.contents.listing

@@ -84,10 +84,9 @@ def is_sound_to_both(model, saved, truth):
 
 def rescued(case, saved, *options):
     folder = case.new_folder()
-    if case.world.rank == 0:
-        with redirect_stdout(StringIO()) as said:
-            assert main(["rescue", str(saved), "-o", str(folder), *options]) == 0, said.getvalue()
-    case.world.barrier()
+    folder /= f"rank{case.world.rank}"
+    with redirect_stdout(StringIO()) as said:
+        assert main(["rescue", str(saved), "-o", str(folder), *options]) == 0, said.getvalue()
     return folder
 
 
@@ -136,12 +135,17 @@ def test_every_method_is_rescued(zero_world, request, scenario, has_base):
     assert isinstance(case.recipe, Adapted)
     with plainly(case):
         model, by_peft = perturb(case.model()), case.new_folder()
+        assert any(each.requires_grad for each in model.parameters()), "nothing is trainable"
         if zero_world.rank == 0:
             model.save_pretrained(str(by_peft))
         zero_world.barrier()
         expected = snapshot(load_adapter(case, by_peft))
     assert verify_save(model, by_peft, strict=True)
     saved, truth = checkpoint_of(case, model, exclude_frozen_parameters=not has_base)
+    if scenario.name == "cartridge" and not has_base:  # A frozen part of its prompt is lost.
+        with pytest.raises(AssertionError, match=r"expected \[3, 64\] by adapter_config"):
+            rescued(case, saved, "--config", str(by_peft))
+        return
     folder = rescued(case, saved, "--config", str(by_peft))
     assert_same_weights(folder, truth)
     assert_same_weights(snapshot(load_adapter(case, folder)), expected)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -172,7 +171,14 @@ class _Run:
             return {}
         embeddings = {key: each for key, each in of_the_base.items() if _is_embedding(key)}
         held = own | trained | self._embeddings(embeddings, config)
-        return self._from_export(config, held) | held
+        held = self._from_export(config, held) | held
+        is_drawn = (
+            config.values["peft_type"] == "SHIRA" and config.values.get("random_seed") is None
+        )
+        if is_drawn and not any(key.endswith(".shira_indices") for key in held):
+            problem = "SHiRA's mask was drawn without a seed, and rank files do not hold it"
+            raise refuse(self.source.path, f"{problem}; give --config a save of this same run")
+        return held
 
     def _own(self, name: str, config: Mapping[str, Any]) -> Entries:
         home = f"{PROMPT_ENCODER}.{name}."
@@ -224,17 +230,17 @@ class _Run:
         return {key: each for key, each in frozen.items() if each.spec.shape[:1] != (size,)}
 
     def _from_export(self, config: Config, held: Entries) -> Entries:
-        """Take from the export beside the rank files what they leave out, as it never changes."""
-        with suppress(Damaged, Zero3Error):
-            if self.source.folder in config.path.parents:
-                export = read_safetensors(config.path.with_name(_FILE))
-                return {
-                    key: Entry(spec, export, key)
-                    for key, spec in export.specs.items()
-                    if key not in held and spec.numel and saved_name(key) == key
-                    if spec.dtype not in FLOATS or (_is_embedding(key) and len(spec.shape) == 2)
-                }
-        return {}
+        """Take what rank files leave out, as it never changes, from the export by the config."""
+        try:
+            export = read_safetensors(config.path.with_name(_FILE))
+        except (Damaged, Zero3Error):
+            return {}
+        return {
+            key: Entry(spec, export, key)
+            for key, spec in export.specs.items()
+            if key not in held and spec.numel and saved_name(key) == key
+            if spec.dtype not in FLOATS or (_is_embedding(key) and len(spec.shape) == 2)
+        }
 
 
 def _tokens(file: Path) -> int:
