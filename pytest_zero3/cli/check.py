@@ -21,6 +21,7 @@ from pytest_zero3.weights.checks.configs import ConfigCheck
 from pytest_zero3.weights.checks.values import Tolerance
 from pytest_zero3.weights.findings import has_error
 from pytest_zero3.weights.names import grouped
+from pytest_zero3.weights.recovery import rescue_command
 from pytest_zero3.weights.references import Reference
 from pytest_zero3.weights.render import render
 
@@ -154,4 +155,14 @@ def _as_text(results: list[CheckResult], passed_over: Mapping[Path, str], scanne
         rows.append(", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items())))
         if unchecked := sum(len(group) for (_, _, why), group in alike.items() if why):
             rows[-1] += f" ({unchecked} with keys not checked)"
-    return "\n".join([render(findings), "", *rows] if findings else rows)
+    return "\n".join([render(findings), "", *rows] if findings else rows + _how_to_load(results))
+
+
+def _how_to_load(results: list[CheckResult]) -> list[str]:
+    """Rank files are sound, but nothing loads them except the run that they came from."""
+    if not all(each.path and str(each.format).startswith("deepspeed") for each in results):
+        return []
+    return [
+        "to make a folder that loads:",
+        f"  {printable(rescue_command(results[-1].path or Path()))}",
+    ]

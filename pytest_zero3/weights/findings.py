@@ -47,7 +47,7 @@ KINDS = {
     "nothing-saved": FindingKind(
         "no weights were saved here",
         "the saver wrote nothing, wrote elsewhere, or had not finished",
-        f"put a barrier after the save; under ZeRO-3 set {GATHER_FLAG}",
+        f"put a barrier after the save; under ZeRO-3 set {GATHER_FLAG} to true",
     ),
     "missing-file": FindingKind(
         "a file of the checkpoint is missing",
@@ -87,17 +87,20 @@ KINDS = {
     "adapter-name-in-keys": FindingKind(
         "an adapter's name is in the keys, so loading skips them",
         "a raw state dict was saved, or this adapter was frozen and another was written for it",
-        "gather every adapter's parameters, frozen ones too, then call peft's save_pretrained",
+        "call peft's save_pretrained on rank 0, inside deepspeed.zero.GatheredParameters for "
+        "every adapter's parameters, frozen ones too",
     ),
     "empty-tensors": FindingKind(
         "placeholders were saved in place of weights",
         "ZeRO-3 leaves a [0] tensor where a parameter is partitioned, and it was not gathered",
-        "save what accelerator.get_state_dict(model) returns, or use engine.save_16bit_model",
+        f"set {GATHER_FLAG} to true; then on every rank call engine.save_16bit_model(folder), "
+        "or accelerator.get_state_dict(model), whose result rank 0 saves",
     ),
     "partial-tensors": FindingKind(
         "tensors are flat, or only a shard of the whole",
         "one rank's partition was saved without gathering it and restoring its shape",
-        "gather on every rank before saving, or convert the raw checkpoint with zero_to_fp32.py",
+        "save the parameters, not their ds_tensor, inside deepspeed.zero.GatheredParameters, "
+        "which every rank must enter",
     ),
     "missing-keys": FindingKind(
         "keys are missing",
@@ -112,7 +115,7 @@ KINDS = {
     "wrong-shape": FindingKind(
         "shapes differ from the reference",
         "the model was resized or configured differently, or the saver reshaped the tensors",
-        "compare with the model as it was at the save; restore ds_shape after gathering",
+        "compare with the model as it was at the save; give gathered tensors their ds_shape",
     ),
     "config-mismatch": FindingKind(
         "shapes contradict the config beside them",

@@ -10,6 +10,7 @@ from importlib import import_module
 import pytest
 from wrapt import wrap_function_wrapper
 
+from pytest_zero3 import WeightsError, verify_save
 from pytest_zero3.suite.scenario import Case
 
 pytestmark = [
@@ -149,13 +150,34 @@ MUTANTS = {
 }
 
 
-@pytest.mark.parametrize("name", MUTANTS)
-def test_the_suite_catches(zero_world, request, name):
+def mutated(world, request, name):
+    """Break the library. Returns the test and the case that must notice, and the symptom."""
     mutate, where, row, symptom = MUTANTS[name]
     library, function = where.split(":")
     test = getattr(import_module(f"pytest_zero3.suite.test_{library}"), function)
     (rows,) = [mark.args[1] for mark in test.pytestmark if mark.name == "parametrize"]
     (scenario,) = [each.values[0] for each in rows if each.id == row]
     mutate()
+    return test, Case(scenario, world, request.getfixturevalue), symptom
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_the_suite_catches(zero_world, request, name):
+    test, case, symptom = mutated(zero_world, request, name)
     with pytest.raises(AssertionError, match=symptom):
-        test(Case(scenario, zero_world, request.getfixturevalue))
+        test(case)
+
+
+DAMAGE_A_SAVE = [
+    name for name, row in MUTANTS.items() if row[1].endswith("_save") and "loaded" not in name
+]
+
+
+@pytest.mark.parametrize("name", DAMAGE_A_SAVE)
+def test_the_guard_catches(zero_world, request, name):
+    _, case, symptom = mutated(zero_world, request, name)
+    trained = case.run()
+    saved = trained.save()
+    # Telling swapped values from other wrong ones takes whole tensors.
+    with pytest.raises(WeightsError, match=symptom.replace("swapped", "frozen.bias")):
+        verify_save(trained.model, saved)

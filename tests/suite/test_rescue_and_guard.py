@@ -82,11 +82,14 @@ def is_sound_to_both(model, saved, truth):
     return False
 
 
-def rescued(case, saved, *options):
-    folder = case.new_folder()
-    folder /= f"rank{case.world.rank}"
+def run_command(*words):
     with redirect_stdout(StringIO()) as said:
-        assert main(["rescue", str(saved), "-o", str(folder), *options]) == 0, said.getvalue()
+        assert main(list(map(str, words))) == 0, said.getvalue()
+
+
+def rescued(case, saved, *options):
+    folder = case.new_folder() / f"rank{case.world.rank}"
+    run_command("rescue", saved, "-o", folder, *options)
     return folder
 
 

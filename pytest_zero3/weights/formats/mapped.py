@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import warnings
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,6 +18,17 @@ def _madvise() -> Any:
     function = ctypes.CDLL(None).madvise
     function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return function
+
+
+def map_file(path: Path) -> Tensor:
+    """A file's bytes, read-only. torch's own mapping is writable, and so must fit in memory."""
+    import torch
+
+    with open(path, "rb") as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the buffer is read-only
+        return torch.frombuffer(
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype=torch.uint8
+        )
 
 
 def release(view: Tensor, behind: int = 0) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -19,7 +18,7 @@ from pytest_zero3.weights.formats.files import (
     peek,
     refuse,
 )
-from pytest_zero3.weights.formats.mapped import copy_out
+from pytest_zero3.weights.formats.mapped import copy_out, map_file
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -93,13 +92,8 @@ def read_safetensors(path: Path) -> Weights:
 
 def _map(path: Path, length: int) -> tuple[Tensor, dict[str, Any]]:
     """The bytes after the header, and the header. safetensors has checked it, but hides offsets."""
-    import torch
-
-    with open(path, "rb") as file, native_name(path) as native:
-        header = json.loads(file.read(8 + length)[8:])
-        whole = torch.from_file(
-            native, False, os.path.getsize(path), dtype=torch.uint8, device="cpu"
-        )
+    whole = map_file(path)
+    header = json.loads(whole[8 : 8 + length].numpy().tobytes())
     return whole[8 + length :], header
 
 

@@ -6,6 +6,7 @@ inert stand-in, and so is neither imported nor called.
 
 from __future__ import annotations
 
+import errno
 import pickle
 import re
 import sys
@@ -24,7 +25,7 @@ from pytest_zero3.weights.formats.files import (
     peek,
     refuse,
 )
-from pytest_zero3.weights.formats.mapped import copy_out
+from pytest_zero3.weights.formats.mapped import copy_out, map_file
 from pytest_zero3.weights.formats.pickled_names import Names, pickled_names
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ def unpickle(path: Path) -> tuple[Any, Callable[[Tensor], Tensor]]:
                 raise _rejected(path, error) from None
             names = _names_in(path, size)
         except Exception as error:  # Corrupt bytes surface as almost any exception.
-            if isinstance(error, MemoryError) or "mmap" in str(error):
+            if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
                 raise refuse(
                     path, "too large to load here; use a machine with more memory"
                 ) from None
@@ -117,8 +118,19 @@ def _load(path: Path, names: Names, mappable: bool) -> Any:
     bound: list[Any] = [(_STAND_INS[kind], name) for name, kind in names.items()]
     with warnings.catch_warnings(), torch.serialization.safe_globals([Inert, *bound]):
         warnings.simplefilter("ignore")
-        with native_name(path) as name:
-            return torch.load(name, map_location="cpu", weights_only=True, mmap=mappable)
+        try:
+            with native_name(path) as name:
+                return torch.load(name, map_location="cpu", weights_only=True, mmap=mappable)
+        except RuntimeError as error:
+            if "unable to mmap" not in str(error):
+                raise
+        # The file is larger than memory. This is the same load, from a read-only mapping.
+        storage = map_file(path).untyped_storage()
+        with open(path, "rb") as file, torch.serialization._open_zipfile_reader(file) as archive:
+            safe = torch._weights_only_unpickler
+            return torch.serialization._load(
+                archive, "cpu", safe, overall_storage=storage, encoding="utf-8"
+            )
 
 
 def _names_in(path: Path, size: int) -> Names:
