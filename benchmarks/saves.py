@@ -1,6 +1,8 @@
-"""Run by torchrun: trains a Llama of 410 million parameters for a step, and saves it.
+"""Run by torchrun: trains a Llama of 427 million parameters for a step, and saves it.
 
-    saves.py FOLDER [--verify]
+    saves.py FOLDER LAYERS [--verify]
+
+That size takes 23 layers.
 
 With ``--verify``, each rank adds the cost of every save and of verifying it to FOLDER/costs.jsonl.
 """
@@ -22,7 +24,7 @@ MODEL = LlamaConfig(
     vocab_size=32_000,
     hidden_size=1024,
     intermediate_size=4096,
-    num_hidden_layers=21,
+    num_hidden_layers=int(sys.argv[2]),
     num_attention_heads=16,
     num_key_value_heads=8,
     architectures=["LlamaForCausalLM"],

@@ -82,6 +82,15 @@ def _repeats_a_layer(run: Run) -> bool:
     return any(len(set(ids)) < len(ids) for ids in weighted)
 
 
+def _recomputes_without_reentering(run: Run) -> bool:
+    functions = (
+        getattr(module, "_gradient_checkpointing_func", None)
+        for module in run.model.modules()
+        if vars(module).get("gradient_checkpointing")
+    )
+    return any(getattr(f, "keywords", {}).get("use_reentrant") is False for f in functions)
+
+
 TRAITS: dict[str, Callable[[Run], object]] = {
     "accumulation": lambda run: run.engine.gradient_accumulation_steps() > 1,
     "offload": lambda run: section(run.zero, "offload_optimizer").get("device") in ("cpu", "nvme"),
@@ -104,7 +113,7 @@ TRAITS: dict[str, Callable[[Run], object]] = {
         "float" not in run.manifest.specs[key].dtype for key in run.manifest.buffers
     ),
     "mixed_dtypes": lambda run: len({each.dtype for each in run.model.parameters()}) > 1,
-    "recomputed": lambda run: getattr(run.model, "is_gradient_checkpointing", False),
+    "non_reentrant": _recomputes_without_reentering,
     "peft": lambda run: run.adapters,
     "modules_to_save": lambda run: run.has_adapter_with("modules_to_save"),
     "trainable_tokens": lambda run: run.has_adapter_with("trainable_token_indices"),

@@ -83,6 +83,21 @@ def test_a_known_bug_is_named_and_a_trial_save_meets_it_before_any_step(case, ze
     assert os.listdir(trainer.args.output_dir) == []
 
 
+def test_the_traits_of_a_live_run(case):
+    from pytest_zero3.guard.traits import TRAITS, Run, traits_of
+
+    recipe = Adapted(modules_to_save=["lm_head"], after=test_peft.add_frozen_adapter)
+    config = {**NO_GATHER, "gradient_accumulation_steps": 2, "offload_optimizer": {"device": "cpu"}}
+    options = {"gradient_accumulation_steps": 2, **test_peft.RECOMPUTE}
+    (trainer := trainers.build_trainer(case(recipe, config), **options)).train()
+    found = traits_of(Run(trainer.model_wrapped, trainer))
+    assert {"model:llama", "method:lora", "class:Trainer", "transformers"} <= found
+    assert found.intersection(TRAITS) == {
+        *("accumulation", "offload", "no_gather", "non_reentrant", "pretrained"),
+        *("peft", "modules_to_save", "frozen_adapter"),
+    }
+
+
 @pytest.mark.zero(stage=2)
 def test_save_model_on_rank_0_alone_is_verified_there(case, zero_world, monkeypatch):
     monkeypatch.setattr("pytest_zero3.guard.trainer._ONE_SIDED_PATIENCE", 0.2)

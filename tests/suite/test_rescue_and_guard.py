@@ -12,7 +12,14 @@ from io import StringIO
 
 import pytest
 
-from pytest_zero3 import WeightsError, assert_same_weights, check_weights, snapshot, verify_save
+from pytest_zero3 import (
+    WeightsError,
+    assert_same_weights,
+    check_weights,
+    count_parameters,
+    snapshot,
+    verify_save,
+)
 from pytest_zero3.cli import main
 from pytest_zero3.known_bugs import Where
 from pytest_zero3.suite import bugs, invariants
@@ -138,7 +145,7 @@ def test_every_method_is_rescued(zero_world, request, scenario, has_base):
     assert isinstance(case.recipe, Adapted)
     with plainly(case):
         model, by_peft = perturb(case.model()), case.new_folder()
-        assert any(each.requires_grad for each in model.parameters()), "nothing is trainable"
+        assert count_parameters(model, trainable_only=True), "nothing is trainable"
         if zero_world.rank == 0:
             model.save_pretrained(str(by_peft))
         zero_world.barrier()

@@ -119,8 +119,8 @@ def _vocabulary(model: Any) -> int | None:
         return None
 
 
-def prompt_encoder(adapter: Mapping[str, Any]) -> Any:
-    """The module that computes a prompt from its weights. Its config says all about it."""
+def prompt_encoder(adapter: Mapping[str, Any], width: int) -> Any:
+    """The module that computes a prompt from embeddings of this width."""
     require("peft")
     with quietly():
         import peft
@@ -129,5 +129,9 @@ def prompt_encoder(adapter: Mapping[str, Any]) -> Any:
     values.update({key: value for key, value in _NEUTRAL.items() if key in values})
     with building(f"a {values['peft_type']} encoder", 0):
         config = peft.PeftConfig.from_peft_type(**values)
+        config.token_dim = width
         encoder = peft.PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type]
-        return encoder(config, None) if config.peft_type == "CPT" else encoder(config)
+        if config.peft_type != "CPT":
+            return encoder(config)
+        config.inference_mode = True  # Otherwise it starts from the base's embeddings.
+        return encoder(config, None)

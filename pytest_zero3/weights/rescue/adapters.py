@@ -202,8 +202,9 @@ class _Run:
     def _prompt(self, name: str, config: Mapping[str, Any], encoder: Entries) -> Entries:
         home, modules = f"{PROMPT_ENCODER}.{name}", {}
         if any(re.search(r"\.(\w+_head|transform|delta_embedding)\.", key) for key in encoder):
+            width = next(iter(encoder.values())).spec.shape[-1]
             try:
-                modules = dict(prompt_encoder(config).named_modules(prefix=home))
+                modules = dict(prompt_encoder(config, width).named_modules(prefix=home))
             except Unchecked as reason:
                 problem = f"its prompt is computed by peft's encoder, and {reason}"
                 raise refuse(self.source.path, f"{problem}; install the run's peft") from None
