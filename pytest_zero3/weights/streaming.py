@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
 #: The most values handed out at once.
 STRETCH = 1 << 20
-_MAPPED_AROUND = 1 << 21
 
 
 def in_files(weights: Weights, key: str) -> list[Piece]:
@@ -43,7 +42,7 @@ def stretches(
             view = piece.values[place - offset : min(end, place + STRETCH) - offset]
             yield place, view
             if piece.is_mapped:
-                release(view, behind=_MAPPED_AROUND)
+                release(view)
         offset += len(piece.values)
 
 

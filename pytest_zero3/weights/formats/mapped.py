@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
+_MAPPED_AROUND = 1 << 21
+
 
 @cache
 def _madvise() -> Any:
@@ -31,15 +33,15 @@ def map_file(path: Path) -> Tensor:
         )
 
 
-def release(view: Tensor, behind: int = 0) -> None:
+def release(view: Tensor) -> None:
     """Give back the pages of a view into an unmodified file mapping. They can be read again.
 
-    Reading a page also maps its neighbours, so ``behind`` more bytes ahead of it can go too.
+    Reading a page also maps its neighbours, so those before it in its storage go too.
     """
     storage = view.untyped_storage()
     # A storage that can be resized is on the heap, where dropping pages would erase it.
     if view.is_contiguous() and not storage.resizable():
-        start = max(view.data_ptr() - behind, storage.data_ptr())
+        start = max(view.data_ptr() - _MAPPED_AROUND, storage.data_ptr())
         start = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE
         end = (view.data_ptr() + view.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
         if end > start:

@@ -103,9 +103,10 @@ def _require_distinct(tag: Tag) -> None:
     seen: dict[bytes, RankFile] = {}
     for file in tag.optimizers:
         # Four short runs of each group, which touch few pages of a large file.
-        parts = [
-            part[: _SAMPLE // 4].float() for flat in _flats(file) for part in flat.view(-1).chunk(4)
-        ]
+        parts = []
+        for flat in _flats(file):
+            parts += [part[: _SAMPLE // 4].float().clone() for part in flat.view(-1).chunk(4)]
+            file.let_go(flat)
         sample = torch.cat(parts) if parts else torch.empty(0)
         # Ranks may hold equal constants, and weights that were cloned and are not yet trained.
         if len(sample.unique()) < 16 or not tag.models[0].content.get("global_steps"):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_zero3.weights.base import Damaged
 from pytest_zero3.weights.findings import Finding, finding
 from pytest_zero3.weights.formats.files import damaged, read_text, refuse
+from pytest_zero3.weights.formats.mapped import copy_out, release
 from pytest_zero3.weights.formats.unpickle import unpickle
 from pytest_zero3.weights.names import natural
 
@@ -42,6 +43,15 @@ class RankFile:
         if not isinstance(content, Mapping):
             raise damaged(path, f"a {type(content).__name__}", "a dict")
         return cls(path, content, copy)
+
+    @property
+    def is_mapped(self) -> bool:
+        return self.copy is copy_out and not self.is_hollow
+
+    def let_go(self, view: Tensor) -> None:
+        """Give back the memory that looking at one of its tensors took."""
+        if self.is_mapped:
+            release(view)
 
     @property
     def optimizer(self) -> Mapping[str, Any]:

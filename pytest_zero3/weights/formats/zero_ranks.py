@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_zero3.weights.base import Damaged, Parts, Piece, Spec, Weights, tie_groups
 from pytest_zero3.weights.findings import Finding, finding
 from pytest_zero3.weights.formats.files import damaged, describe_exception
-from pytest_zero3.weights.formats.mapped import copy_out, release
+from pytest_zero3.weights.formats.mapped import release
 from pytest_zero3.weights.formats.rank_evidence import compare_copies, require_one_save
 from pytest_zero3.weights.formats.rank_files import RankFile, Tag, load_tag
 from pytest_zero3.weights.formats.state_dict import in_place
@@ -62,7 +62,7 @@ class _Spread:
         for run in self.runs:
             for place, view in run.views(self.start, min(self.count, left)):
                 file = run.files[place]
-                found.append(Piece(view, file.path, file.copy is copy_out and not view.is_meta))
+                found.append(Piece(view, file.path, file.is_mapped))
                 left -= len(view)
         return found
 
@@ -103,19 +103,22 @@ def _trained(tag: Tag) -> tuple[Parts, list[Finding]]:
     require_one_save(tag.without_hollow())
     if any(file.is_hollow for file in tag.models + tag.optimizers):
         return parts, []
-    copies = _both_copies({} if tag.is_stage3 else spreads, tag.models[0].content["module"])
+    copies = _both_copies({} if tag.is_stage3 else spreads, tag.models[0])
     return parts, compare_copies(tag, copies)
 
 
 def _both_copies(
-    spreads: Mapping[str, _Spread], module: Mapping[str, Any]
+    spreads: Mapping[str, _Spread], model: RankFile
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
+    module = model.content["module"]
     for name, spread in spreads.items():
         if name in module and tuple(module[name].shape) == spread.spec.shape:
             flat = module[name].detach().reshape(-1)
             for rank, view in spread.runs[0].views(spread.start, spread.count):
                 if len(view):
                     yield rank, view, flat[: len(view)]
+                    spread.runs[0].files[rank].let_go(view)
+                    model.let_go(flat)
                 flat = flat[len(view) :]
 
 

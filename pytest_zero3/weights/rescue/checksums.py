@@ -39,7 +39,7 @@ def failed_checksums(entries: Iterable[Entry], stop: Event) -> list[Finding]:
             if stop.is_set():
                 return []
             checksum = zlib.crc32(block.numpy().data, checksum)
-            release(block, behind=_BLOCK)
+            release(block)
         # Writers that skip the checksums leave them at 0.
         if stored(piece.path).isdisjoint({(len(data), checksum), (len(data), 0)}):
             found = f"a failed checksum in the data around {key}"
