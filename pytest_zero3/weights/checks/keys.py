@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 from pytest_zero3.weights.base import FLOATS, Weights
 from pytest_zero3.weights.checks.shapes import mismatch
 from pytest_zero3.weights.findings import Finding, Tally, finding
@@ -16,6 +19,8 @@ from pytest_zero3.weights.peft_names import saved_name
 
 Pairs = list[tuple[str, str]]
 """Saved keys, each with the reference key that it must equal."""
+ComparePairs = Callable[[Weights, Weights, Pairs], list[Finding]]
+"""Takes the saved weights, the reference, and the pairs whose shapes and dtypes agree."""
 
 
 def pair_keys(saved: Weights, reference: Weights) -> tuple[Pairs, list[Finding]]:
@@ -77,12 +82,15 @@ def pair_keys(saved: Weights, reference: Weights) -> tuple[Pairs, list[Finding]]
 
 
 def _restores_ties(weights: Weights) -> bool:
-    if not weights.format.endswith("safetensors") or weights.config is None:
-        return False
-    text = weights.config.get("text_config")
+    is_safetensors = weights.format.endswith("safetensors")
+    return is_safetensors and weights.config is not None and ties_embeddings(weights.config)
+
+
+def ties_embeddings(config: Mapping[str, Any]) -> bool:
+    text = config.get("text_config")
     inner = text.get("tie_word_embeddings") if isinstance(text, dict) else None
     # Before version 5, transformers left the setting out when it was true.
-    return bool(weights.config.get("tie_word_embeddings", inner is not False) or inner)
+    return bool(config.get("tie_word_embeddings", inner is not False) or inner)
 
 
 def _tied_partner(name: str, weights: Weights, present: dict[str, str]) -> str | None:
