@@ -59,6 +59,20 @@ jobs:
       - run: .venv/bin/zero3 matrix -- tests/patching/test_targets.py
       - run: TEST_ALL_STACKS=1 .venv/bin/python -m pytest tests/harm/test_hub.py
 
+  scripts:
+    name: Posted commands on other stacks, and all advice
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: bash .github/scripts/install.sh .venv
+      - run: TEST_ALL=1 .venv/bin/python -m pytest tests/script
+
   sweeps:
     name: Every architecture, adapter method and trainer
     runs-on: ubuntu-latest

@@ -28,7 +28,10 @@ def read(path: str | os.PathLike[str]) -> str:
     if len(data) > LIMIT:
         raise Zero3Error(f"{path} is over the limit of {LIMIT:,} bytes; is it the right file?")
     # No threshold: a log full of symbols is still text.
-    decoded = from_bytes(data, cp_isolation=_ENCODINGS, threshold=float("inf")).best()
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=float("inf"))
+    # Valid UTF-8 is no accident, however unlikely its characters look.
+    plain = (each for each in readings if each.encoding == "utf_8" and "\0" not in str(each))
+    decoded = next(plain, readings.best())
     if decoded is None or "\0" in str(decoded):
         raise Zero3Error(f"{path} is not text; is it the right file?")
     text = re.sub(r"[\ufeff\u200b]|\x1a\Z|\x1b\[[0-9;]*m", "", str(decoded))

@@ -14,7 +14,7 @@ from pytest_zero3.output.table import columns
 from pytest_zero3.output.text import markdown_block, markdown_table, markdown_text, plain, plural
 from pytest_zero3.script.run import ScriptRun
 from pytest_zero3.script.saved import SavedWeights
-from pytest_zero3.weights.findings import has_error
+from pytest_zero3.weights.findings import Finding, has_error, in_order
 from pytest_zero3.weights.render import render
 
 
@@ -49,20 +49,19 @@ def _details(run: ScriptRun) -> str:
         count = f" ({plural(load.tensors, 'tensor')})" if load.tensors else ""
         lines.append(f"{state:<7}{_short(load.name)}, as {load.action} under ZeRO-3{count}")
         lines += [f"       {load.action} by {load.line}"] if load.line else []
-    last = {each.path: each for each in launch.saved}
     for saved in launch.saved:
-        later = last[saved.path]
-        # A whole set that one line of the script wrote again is shown once.
-        is_repeat = later is not saved and later.line == saved.line
-        if is_repeat and not (saved.findings or saved.problem or saved._was_raced):
-            continue
         count = "" if saved.tensors is None else f" ({plural(saved.tensors, 'tensor')})"
         lines.append(f"{_state(saved):<7}{_short(saved.path)}{count}")
         more = [saved.line and f"written by {saved.line}", saved.problem, *saved.remarks]
         lines += [f"       {text}" for text in more if text]
     findings = [each for load in launch.loaded for each in load.findings]
     findings += [each for saved in launch.saved for each in saved.findings]
-    shown = render([replace(each, path=each.path and _short(each.path)) for each in findings])
+    # One at a time, or a fix would be left out where there are many.
+    alike: dict[tuple[str, ...], list[Finding]] = {}
+    for each in in_order(findings):
+        short = replace(each, path=each.path and _short(each.path))
+        alike.setdefault((each.code, each.severity, each.fix), []).append(short)
+    shown = "\n".join(map(render, alike.values()))
     parts = ["\n".join(lines), shown, (launch.failure or "").rstrip(), *launch.advice]
     return "\n\n".join(filter(None, parts)) or "It ran to its end."
 

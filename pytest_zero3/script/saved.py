@@ -46,8 +46,6 @@ class SavedWeights:
     remarks: tuple[str, ...] = ()
     #: The functions that were running when it was written, and the program that converted it.
     _savers: tuple[str, ...] = field(default=(), repr=False)
-    #: Whether another rank wrote the same file.
-    _was_raced: bool = field(default=False, repr=False)
 
 
 def describe_line(line: Line | None) -> str | None:
@@ -75,8 +73,16 @@ def check_saved(writes: Writes, situation: Situation) -> list[SavedWeights]:
     found = [
         _conclude(each, result, basis, situation, each.path in whole)
         for each, result, basis in judged
+        if result.findings or result.error or not _is_written_again(each, sets)
     ]
     return found + _declined(writes, sets, situation)
+
+
+def _is_written_again(written: Written, sets: Sequence[Written]) -> bool:
+    """Whether the same line replaced it, so that if it is whole it needs no entry of its own."""
+    last = [each for each in sets if each.path == written.path][-1]
+    lines = [each.write and each.write.line for each in (written, last)]
+    return last is not written and lines[0] == lines[1] and not written.was_raced
 
 
 def _conclude(
@@ -87,12 +93,11 @@ def _conclude(
         saves.fitted(each, write, situation, rank_0_is_whole=rank_0_is_whole)
         for each in result.findings
     ]
-    was_raced = False
     if kept and write:
         copies, folder = str(kept.copies), str(next(iter(kept.writes)).parent)
         findings = [replace(f, path=f.path and f.path.replace(copies, folder)) for f in findings]
-        was_raced = kept.fate == "replaced" and kept.rank != write.rank and not written.found.is_raw
-        if was_raced:
+        findings = [replace(each, rescue=None) for each in findings]  # The copy will be gone.
+        if written.was_raced:
             remarks.append(
                 f"this is what rank {write.rank} wrote, and rank {kept.rank} wrote the same file; "
                 "in a real run the two race, so write it on rank 0 only"
@@ -110,7 +115,6 @@ def _conclude(
         str(result.error) if result.error else None,
         tuple(filter(None, remarks)),
         tuple(savers),
-        was_raced,
     )
 
 

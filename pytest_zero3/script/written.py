@@ -31,6 +31,13 @@ class Written:
     write: Write | None
     kept: Kept | None = None
 
+    @property
+    def was_raced(self) -> bool:
+        """Whether another rank wrote over it."""
+        if not (self.kept and self.write) or self.found.is_raw:
+            return False
+        return self.kept.fate == "replaced" and self.kept.rank != self.write.rank
+
 
 def _sets_at(path: Path) -> list[Checkpoint]:
     if _ACCELERATE_STATE.fullmatch(path.name):

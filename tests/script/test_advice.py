@@ -47,18 +47,18 @@ def none_off_rank_0(fixed):
         state_dict.items()
 
 def initialiser(fixed):
-    with deepspeed.zero.Init():
+    with deepspeed.zero.Init(dtype=torch.float32):
         net = layers()
     with GatheredParameters(net[0].weight, modifier_rank=0, enabled=fixed):
         nn.init.xavier_uniform_(net[0].weight)
 
 def adapter_reads_the_base(fixed):
-    with deepspeed.zero.Init(enabled=not fixed):
+    with deepspeed.zero.Init(enabled=not fixed, dtype=torch.float32):
         net = layers()
     peft.get_peft_model(net, peft.LoHaConfig(target_modules=["0"]))
 
 def teacher(fixed):
-    with deepspeed.zero.Init():
+    with deepspeed.zero.Init(dtype=torch.float32):
         net = nn.Sequential(nn.Embedding(9, 4))
     if fixed:
         config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
@@ -72,7 +72,7 @@ def outside_its_module(fixed):
             self.inner = nn.Linear(9, 31)
         def forward(self, x):
             return x @ self.inner.weight.view(31, 9).T
-    with deepspeed.zero.Init():
+    with deepspeed.zero.Init(dtype=torch.float32):
         net = Net()
     if fixed:
         deepspeed.zero.register_external_parameter(net, net.inner.weight)
@@ -85,7 +85,8 @@ def read(fixed):
 
 causes = {}
 for case in (placeholders_in_the_file, load_into_partitions, adapter_into_partitions, merge,
-             none_off_rank_0, initialiser, adapter_reads_the_base, teacher, outside_its_module, read):
+             none_off_rank_0, initialiser, adapter_reads_the_base, teacher,
+             outside_its_module, read):
     try:
         case(False)
     except Exception as error:
@@ -152,7 +153,8 @@ HANGS = {
         "an evaluation on one rank",
     ),
     "gather": (
-        "build(net := torch.nn.Linear(9, 9))\nwith GatheredParameters(net.weight, enabled=ON): pass",
+        "build(net := torch.nn.Linear(9, 9))\n"
+        "with GatheredParameters(net.weight, enabled=ON): pass",
         "Enter GatheredParameters on every rank",
     ),
     "load": (
@@ -230,7 +232,8 @@ trainer.fit(net := Net(), torch.utils.data.DataLoader(torch.ones(64, 9)))
         "if trainer.is_global_zero: torch.save(net.state_dict(), 'out.pt')",
         "call trainer.save_checkpoint(path)",
         "trainer.save_checkpoint('fixed')\n"
-        "if trainer.is_global_zero: convert_zero_checkpoint_to_fp32_state_dict('fixed', 'fixed.pt')",
+        "if trainer.is_global_zero:\n"
+        "    convert_zero_checkpoint_to_fp32_state_dict('fixed', 'fixed.pt')",
     ),
 }
 

@@ -116,9 +116,11 @@ def test_deepspeed_counts_its_slots_and_passes_the_rank(folder):
 
 
 def test_trl_names_its_own_script_and_config(folder):
-    found = launch(folder, "trl sft --bf16 --accelerate_config zero3 --num_processes 2 --use_peft")
+    found = launch(
+        folder, "trl sft --bf16 1 --accelerate_config zero3 --num_processes 2 --use_peft"
+    )
     assert found.argv[0].endswith("trl/scripts/sft.py")
-    assert (found.argv[1:], found.size) == (["--bf16", "--use_peft"], 2)
+    assert (found.argv[1:], found.size) == (["--bf16", "1", "--use_peft"], 2)
     assert found.env["ACCELERATE_DEEPSPEED_ZERO_STAGE"] == "3"
 
 

@@ -52,3 +52,10 @@ def test_names_forms_and_files(tmp_path):
     assert read_rows(str(tmp_path / "rows.txt")) == [{"text": "one"}, {"text": "two"}]
     with pytest.raises(Zero3Error, match="'dialogue' is neither a file nor a form"):
         checked({"x": "dialogue"}, tmp_path)
+
+
+def test_utf_8_is_read_as_that_however_rare_its_characters(tmp_path):
+    (tmp_path / "a.jsonl").write_text(
+        '{"text": "凹抉厕咎凹抉厕咎", "label": 1}\n', encoding="utf-8"
+    )
+    assert read_rows(str(tmp_path / "a.jsonl"))[0]["text"] == "凹抉厕咎凹抉厕咎"

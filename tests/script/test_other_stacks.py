@@ -71,7 +71,7 @@ bf16: true
     [
         "trl sft --model_name_or_path Qwen/Qwen3-4B --dataset_name a/b --use_peft --output_dir out "
         "--deepspeed ds.json",
-        "trl grpo --model_name_or_path Qwen/Qwen3-4B --dataset_name a/b --use_peft --output_dir out "
+        "trl grpo --model_name_or_path Qwen/Qwen3-4B --dataset_name a/b --use_peft --output_dir o "
         "--reward_funcs think_format_reward --max_completion_length 4 --deepspeed ds.json",
         "FORCE_TORCHRUN=1 llamafactory-cli train sft.yaml",
         "llamafactory-cli train dpo.yaml",

@@ -27,7 +27,8 @@ def main():
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_quant_storage=torch.bfloat16)
     transformers.AutoModelForCausalLM.from_pretrained(
         "acme/private", quantization_config=four_bit, dtype=torch.bfloat16)
-    head = transformers.AutoModelForSequenceClassification.from_pretrained("acme/private", num_labels=1)
+    head = transformers.AutoModelForSequenceClassification.from_pretrained(
+        "acme/private", num_labels=1)
     facts["head"] = list(head.score.weight.shape)
 
     quotes = datasets.load_dataset("acme/quotes").map(
@@ -204,7 +205,8 @@ def test_resized_embeddings_that_an_adapter_leaves_out(tmp_path):
         model.resize_token_embeddings(96)
         lora = peft.LoraConfig(modules_to_save=KEPT)
         rows = [dict.fromkeys(["input_ids", "labels"], torch.arange(4, 20))] * 64
-        trainer = transformers.Trainer(peft.get_peft_model(model, lora), arguments, train_dataset=rows)
+        model = peft.get_peft_model(model, lora)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
         trainer.train()
         trainer.save_model()
     """

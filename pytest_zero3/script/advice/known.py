@@ -42,7 +42,7 @@ SIGNS = {
     "all-reduce-fetch-corrupts": _FETCH,
     "mixed-dtypes-break-gather": "LoraConfig",
     "checkpointing-needs-a-gpu": "activation_checkpointing",
-    "universal-conversion-of-sub-groups": "ds_to_universal",
+    "universal-conversion-of-sub-groups": "to_universal",
     "universal-load-on-more-ranks": "load_universal",
     "reused-layer-cannot-be-recomputed": r"utils/checkpoint\.py backward",
     "second-backward-crashes": r"stage_1_and_2\.py",

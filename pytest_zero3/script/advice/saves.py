@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pytest_zero3.script.advice.situation import Situation, source_before
 from pytest_zero3.script.save_log import Write
-from pytest_zero3.weights.findings import KINDS, Finding
+from pytest_zero3.weights.findings import Finding
 
 _NOT_GATHERED = ("nothing-saved", "no-tensors", "empty-tensors", "partial-tensors")
 _ONE_WRITER = "write the file on rank 0 only, as the other ranks have no gathered weights"
@@ -16,20 +16,20 @@ NOT_THE_SCRIPT = "the script and the config already do what this save needs; a l
 def fitted(
     found: Finding, write: Write | None, situation: Situation, *, rank_0_is_whole: bool = False
 ) -> Finding:
-    """Replace a finding's general fix. What follows that, such as a way to rescue, stays."""
-    general = KINDS[found.code].fix
+    """Replace a finding's general fix. Where the weights survive, that is still said."""
     if not (write and situation.engines and write.source == "live"):
-        return found
-    if not found.fix.startswith(general):
         return found
     fix = None
     if rank_0_is_whole and write.rank:
         fix = _ONE_WRITER
-    elif found.code in _NOT_GATHERED and situation.stage == 3:
-        fix = _gather(write, situation)
     elif found.code == "missing-keys" and _is_by_library(write):
         fix = NOT_THE_SCRIPT
-    return replace(found, fix=fix + found.fix.removeprefix(general)) if fix else found
+    elif found.code == "missing-keys" and situation.stage == 3:
+        fix = _saver(write, situation)
+    elif found.code in _NOT_GATHERED and situation.stage == 3:
+        fix = _gather(write, situation)
+    _, joint, survivors = found.fix.partition("; the trained weights survive")
+    return replace(found, fix=fix + joint + survivors) if fix else found
 
 
 def _is_by_library(write: Write) -> bool:
@@ -37,7 +37,7 @@ def _is_by_library(write: Write) -> bool:
 
 
 def _gather(write: Write, situation: Situation) -> str:
-    source, framework = source_before(write.line), situation.framework
+    source = source_before(write.line)
     if _is_by_library(write) or "get_state_dict(" in source:
         if not situation.gathers:
             return situation.set_flag
@@ -49,6 +49,12 @@ def _gather(write: Write, situation: Situation) -> str:
             "give GatheredParameters every parameter that is saved, and call state_dict() and "
             "write the file inside that block; the tensors are empty again after it"
         )
+    return _saver(write, situation)
+
+
+def _saver(write: Write, situation: Situation) -> str:
+    """The way to save that this framework has."""
+    framework = situation.framework
     if framework == "lightning":
         return (
             "call trainer.save_checkpoint(path) or fabric.save(path, state) on every rank, and "

@@ -65,6 +65,11 @@ def describe_traits(model: Any) -> None:
     tell({"kind": "traits", "words": sorted(words)})
 
 
+def _reference(model: Any) -> Callable[[], Any]:
+    """A small model is kept alive, as the script may be done with it before it is saved."""
+    return (lambda: model) if _is_small(model) else weakref.ref(model)
+
+
 class Models:
     """Every model that this rank has loaded, given to an engine, or asked for its state dict."""
 
@@ -87,17 +92,14 @@ class Models:
             if not any(map(partitions.is_partitioned, model.parameters())):
                 self._whole.append(weakref.ref(model))
             else:
-                # This rank may be done with it while another is still saving it.
-                self._partitioned.append(
-                    (lambda: model) if _is_small(model) else weakref.ref(model)
-                )
+                self._partitioned.append(_reference(model))
                 self._learn_names()
                 self._lender.start()
         if trains:
             self._untrained[id(model)] = _trained_digest(model)
 
     def add_asked(self, model: Any) -> None:
-        self._asked.append(weakref.ref(unwrap(model)))
+        self._asked.append(_reference(unwrap(model)))
 
     def _learn_names(self) -> None:
         for number, reference in enumerate(self._partitioned):

@@ -62,7 +62,9 @@ def install(plan: Plan) -> None:
         folder = tempfile.mkdtemp(prefix="twin-", dir=plan.scratch)
         _write_twin(cls, str(name), {k: kwargs[k] for k in _HUB_OPTIONS if k in kwargs}, folder)
         kwargs = {key: kwargs[key] for key in kwargs.keys() - _FILE_OPTIONS}
-        loaded = loads.checked(stand_ins.posted_name(str(name)), functools.partial(wrapped, folder, *args), kwargs)
+        loaded = loads.checked(
+            stand_ins.posted_name(str(name)), functools.partial(wrapped, folder, *args), kwargs
+        )
         twin = loaded[0] if isinstance(loaded, tuple) else loaded
         twin.name_or_path = twin.config.name_or_path = str(name)
         return loaded
