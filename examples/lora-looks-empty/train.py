@@ -12,7 +12,7 @@ NAME = "Qwen/Qwen2.5-1.5B-Instruct"
 
 accelerator = Accelerator()
 tokenizer = AutoTokenizer.from_pretrained(NAME)
-model = get_peft_model(AutoModelForCausalLM.from_pretrained(NAME), LoraConfig(r=8))
+model = get_peft_model(AutoModelForCausalLM.from_pretrained(NAME), LoraConfig(r=128))
 tokens = tokenizer(["the same line each time"] * 4000, return_tensors="pt").input_ids
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(tokens, batch_size=4))
@@ -23,7 +23,7 @@ for batch in loader:
     optimizer.step()
     optimizer.zero_grad()
 
-# Every one of these is a placeholder. accelerator.get_state_dict(model) would gather them.
+# Those above the persistence threshold are placeholders, which get_state_dict would gather.
 state = accelerator.unwrap_model(model).state_dict()
 lora = {name: tensor for name, tensor in state.items() if "lora_" in name}
 if accelerator.is_main_process:

@@ -49,6 +49,8 @@ def read(text: str) -> dict[str, Any]:
         content = _parse(text)
     except ValueError:
         content = None
+    if isinstance(content, dict) and content.get("distributed_type", "DEEPSPEED") != "DEEPSPEED":
+        content.setdefault("deepspeed_config", {})
     if not isinstance(content, dict) or not isinstance(content.get("deepspeed_config"), dict):
         content = _parse(re.sub(r"(?m)^[ \t]+", "", text))
         if not isinstance(content, dict):

@@ -137,6 +137,12 @@ _DEEPSPEED = [
         "Keeps those parameters of a twin whole that are below the threshold in the real model.",
     ),
     Patch(
+        "hide-no-sync",
+        Scope.SCRIPT,
+        ["deepspeed.runtime.engine:DeepSpeedEngine.no_sync"],
+        "A report's deepspeed before 0.16 lacked it, and its accelerate would call it and fail.",
+    ),
+    Patch(
         "allow-fp16",
         Scope.CPU_SCRIPT,
         ["deepspeed.accelerator.cpu_accelerator:CPU_Accelerator.is_fp16_supported"],
@@ -322,7 +328,7 @@ _TRANSFORMERS = [
         Scope.TINY,
         [_FROM_PRETRAINED],
         "Loads a random twin in place of a real model.",
-        uses=_in(_PARTITIONING, "shutdown_init_context restore_init_context"),
+        uses=_in(_PARTITIONING, "shutdown_init_context restore_init_context top_level_context"),
     ),
     Patch(
         "stand-in-config",

@@ -33,6 +33,7 @@ _QUESTION = re.compile(r"prompt|question|instruction|input|query|problem|source"
 _ANSWER = re.compile(r"chosen|completion|answer|output|response|solution|target|summary")
 _CLASS = re.compile(r"labels?|class|kto_tag")
 _NUMBER = re.compile(r"(.*_)?(id|idx|index|score|rating|reward|length)(_.*)?")
+_DECIMAL = re.compile(r"-?\d{1,12}(\.\d+)?([eE][-+]?0?\d)?")
 _TOKENS = re.compile(r"(.*_)?(input_ids|attention_mask)")
 
 
@@ -122,7 +123,7 @@ def _json_rows(text: str) -> list[Row]:
 
 
 def _table(text: str) -> list[Row]:
-    text = text.strip("\n")
+    text = re.sub(r"\Asep=.\n", "", text).strip("\n")  # Excel's note of the delimiter
     header = text.partition("\n")[0]
     delimiter = max(",;\t|", key=header.count)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -140,6 +141,7 @@ def _table(text: str) -> list[Row]:
         for _, cells in lines[1:]
     ]
     for name in filter(None, names):
-        if all(re.fullmatch(r"-?\d{1,15}", row[name]) for row in found):
-            found = [row | {name: int(row[name])} for row in found]
+        if all(_DECIMAL.fullmatch(row[name]) for row in found):
+            kind = int if all(float(row[name]).is_integer() for row in found) else float
+            found = [row | {name: kind(float(row[name]))} for row in found]
     return found

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from pytest_zero3.frames import is_users
 from pytest_zero3.script.advice import crashes, known, placeholders, saves
 from pytest_zero3.script.advice.situation import Situation
 from pytest_zero3.script.data_forms import FORMS
@@ -18,6 +19,8 @@ from pytest_zero3.script.verdict import Evidence
 from pytest_zero3.weights.render import render
 from pytest_zero3.world.records import JobResult
 
+#: Code that only hands a call on to torch.
+_PASSES_ON = re.compile(r"/pytest_zero3/|/torch/overrides\.py|/deepspeed/runtime/zero/linear\.py")
 _DATA_FILE = re.compile(r"'([^']+\.(?:jsonl?|csv|tsv|txt|parquet))'")
 
 
@@ -33,7 +36,11 @@ def with_cause(failure: Failure, situation: Situation, plan: Plan) -> Failure:
     bugs = [] if failure.was_stopped else known.shown_by(error, [frames], situation)
     parts = list(map(_known_bug, bugs))
     is_about_zero = failure.excuse in (None, BEFORE_ZERO) and situation.stage in (3, None)
-    if not bugs and is_about_zero and (found := crashes.cause_of(error, failure.stack)):
+    if (
+        not bugs
+        and is_about_zero
+        and (found := crashes.cause_of(error, failure.stack, situation.traits))
+    ):
         # Before ZeRO has started there are no placeholders, but it can be refused.
         if not (failure.excuse and found.place):
             parts.append(f"cause: {found.cause}\nfix:   {found.fix}")
@@ -62,18 +69,17 @@ def _what_to_add(failure: Failure, frames: str, plan: Plan) -> Iterator[str]:
 
 def needs_control(failure: Failure) -> bool:
     """Whether an exception may have come from a twin, a stand-in or the script, and not ZeRO."""
-    is_deepspeeds = failure.stack and "/deepspeed/" in failure.stack[-1][0]
-    is_echo = any("/torch/distributed/" in frame[0] for frame in failure.stack[-2:])
-    return bool(failure.stack) and not (
-        failure.excuse or failure.is_explained or is_deepspeeds or is_echo
-    )
+    files = [frame[0] for frame in failure.stack if not _PASSES_ON.search(frame[0])]
+    is_zeros = not files or re.search("/deepspeed/|/torch/distributed/", files[-1])
+    return not (failure.excuse or failure.is_explained or is_zeros)
 
 
 def after_control(failure: Failure, control: Failure | None) -> Failure:
     """``control`` is how the same run ended at stage 0."""
 
     def signature(each: Failure) -> object:
-        return each.type, [frame[:2] for frame in each.stack[-1:]], re.sub(r"\d+", "", each.message)
+        lines = [frame[:2] for frame in each.stack if is_users(frame[0])]
+        return each.type, lines, re.sub(r"\d+", "", each.message)
 
     if not control or signature(control) != signature(failure):
         return replace(failure, text=f"{failure.text}\n\nAt stage 0 this does not happen.")
@@ -107,7 +113,7 @@ def looks_empty(job: JobResult, situation: Situation, *, has_trouble: bool) -> l
 
 def advice(evidence: Evidence, situation: Situation, log: SaveLog, plan: Plan) -> list[str]:
     """Paragraphs on known bugs in what was loaded and saved, and on what was not saved."""
-    cases = [(each.findings, ["from_pretrained", each.line or ""]) for each in evidence.loaded]
+    cases = [(each.findings, [" from_pretrained "]) for each in evidence.loaded]
     cases += [(each.findings, [str(each.path), *each._savers]) for each in evidence.saved]
     bugs = [
         match

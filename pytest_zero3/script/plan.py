@@ -42,6 +42,8 @@ class Plan:
     passes_rank: bool = False
     #: Whether this run only shows if a crash also happens without ZeRO, and so must save nothing.
     is_control: bool = False
+    #: The packages that take the place of a report's own versions, which are too old to run.
+    too_old: list[str] = field(default_factory=list)
 
     def save(self) -> str:
         """Write it where the ranks can `load` it, and return that path."""

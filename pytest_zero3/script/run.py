@@ -119,6 +119,8 @@ def run_script(
 @contextlib.contextmanager
 def _planned(launcher: Launcher, script: Script, stage: int | None) -> Iterator[Plan]:
     plan = script.options.plan(script.launch, script.cwd, stage, launcher.new_folder("script"))
+    if stack := script.environment:
+        plan = replace(plan, too_old=sorted(stack.stack.too_old - stack.changes.keys()))
     try:
         yield plan
     finally:

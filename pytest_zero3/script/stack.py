@@ -146,6 +146,17 @@ def choose(
         kept[gap] = Pin(Requirement(text), f"{source}: {gap}")
     without = base.without | (_BUILT_FOR_ONE_TORCH if pins.keys() & FRAMEWORKS else set())
     stack = Stack(Path(source).name, tuple((kept | pins).values()), date, without, source=source)
+    too_old = {
+        name
+        for name, floor in _FLOORS.items()
+        if name not in replaced
+        and (
+            found.first[name].version < floor.first
+            if name in found.first
+            else date and date < floor.day
+        )
+    }
+    stack = replace(stack, too_old=frozenset(too_old))
     loose = {n for n in pins if n not in _CORE or (n in found.first and _is_from_git(found, n))}
     stack = _workable(stack, loose, builder, say)
     if stack.date:

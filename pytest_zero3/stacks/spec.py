@@ -51,6 +51,8 @@ class Stack:
     #: The file that defines it, and how a command line names that file unless it is shipped.
     source: str = ""
     file_argument: str | None = None
+    #: The packages that take the place of a report's own versions, which are too old to run.
+    too_old: frozenset[str] = frozenset()
 
 
 #: Not resolved at all: the packages of the running interpreter.

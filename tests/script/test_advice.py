@@ -70,8 +70,9 @@ def outside_its_module(fixed):
         def __init__(self):
             super().__init__()
             self.inner = nn.Linear(9, 31)
+            self.held = [self.inner.weight]
         def forward(self, x):
-            return x @ self.inner.weight.view(31, 9).T
+            return x @ self.held[0].view(31, 9).T
     with deepspeed.zero.Init(dtype=torch.float32):
         net = Net()
     if fixed:

@@ -19,6 +19,7 @@ LINES = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
         ("sample", f"```json\n{LINES}\n```"),
         ("a.csv", 'text,label\r\n"café, to go",1\r\n\r\ntea,0\r\n,\r\n'),
         ("a.CSV", "text; label;\ncafé, to go; 1;\ntea; 0;\n"),
+        ("a.csv", "sep=;\ntext;label\ncafé, to go;1.0\ntea;0E+00"),
         ("a.tsv", "text\tlabel\ncafé, to go\t1\ntea\t0"),
     ],
 )

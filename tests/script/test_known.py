@@ -59,3 +59,15 @@ def test_a_config_that_trains_wrongly_is_warned_of(steps, count):
     run = situation(2, config={"gradient_accumulation_steps": steps}, deepspeed="0.18.1")
     found = [each.id for each in known.exposed_to(run)]
     assert found == ["stage-2-keeps-the-last-micro-batch"] * count
+
+
+def test_a_sign_is_a_function_that_ran_and_not_a_word_of_the_script():
+    frames = [
+        "train.py main model = Auto.from_config(AutoConfig.from_pretrained(name))",
+        "auto_factory.py from_config return",
+        "modeling_utils.py _init_weights zeros_(weight[0])",
+    ]
+    error = "IndexError: index 0 is out of bounds for dimension 0 with size 0"
+    assert named(error, frames, transformers="5.0.0") == [
+        ("from-config-skips-init", "transformers 5.3.0")
+    ]

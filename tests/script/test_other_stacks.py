@@ -13,7 +13,7 @@ pytestmark = nightly
 EARLY_2024 = "transformers==4.37.2\npeft==0.8.2\naccelerate==0.26.1\ndeepspeed==0.13.1"
 TRAINER = """
 import torch, transformers
-arguments = transformers.TrainingArguments("out", bf16=True)
+arguments = transformers.TrainingArguments("out", bf16=True, gradient_accumulation_steps=8)
 model = transformers.AutoModelForCausalLM.from_pretrained("acme/llama-7b")
 rows = [dict.fromkeys(["input_ids", "labels"], torch.arange(4, 20))] * 64
 transformers.Trainer(model, arguments, train_dataset=rows).train()

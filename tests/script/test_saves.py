@@ -49,10 +49,10 @@ save(torch.nn.Sequential(torch.nn.Linear(9, 31)).state_dict(), "another.pt")
 print("count", sum(p.numel() for p in net.parameters()))
 
 state = gather()
-if RANK == 0:  # Rank 1 is over by then.
+torch.distributed.all_gather_object(pids := [0, 0], os.getpid())
+if RANK == 0:
     import time, psutil
-    others = lambda: [p for p in psutil.Process().parent().parent().children(True) if p.children()]
-    while len(others()) > 1:
+    while psutil.pid_exists(pids[1]):
         time.sleep(0.05)
     torch.save(state, "late.pt")
 """

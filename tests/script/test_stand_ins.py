@@ -143,6 +143,18 @@ def test_a_load_that_skips_a_weight_is_a_fault_without_any_engine(tmp_path):
 
 
 @nightly
+def test_a_load_inside_the_scripts_own_zero_init(tmp_path):
+    """Its fix is what `LOADER` does."""
+    script = """
+        import deepspeed, transformers
+        with deepspeed.zero.Init():
+            transformers.AutoModel.from_pretrained("acme/bert-base")
+    """
+    status, text = run(tmp_path, "--tiny", "train.py", script=script, HF_HUB_OFFLINE="1")
+    assert (status, "HfDeepSpeedConfig(config)" in text, "known bug" in text) == (1, True, False)
+
+
+@nightly
 def test_a_script_that_only_loads_gets_a_verdict(tmp_path):
     status, text = run(tmp_path, "--tiny", "train.py", script=LOADER, HF_HUB_OFFLINE="1")
     assert (status, "all that was loaded is whole" in text) == (0, True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 MERGE_FIX = (
@@ -32,8 +32,19 @@ class Cause(NamedTuple):
     fix: str
 
 
+#: The trait of a script that calls ``from_pretrained`` inside a ``zero.Init`` of its own.
+BARE_INIT = "bare_init"
+UNTOLD = Cause(
+    _PLACEHOLDER,
+    f"(?s) from_pretrained .*\n{BARE_INIT}$",
+    "from_pretrained runs inside the script's own zero.Init, of which transformers knows nothing, "
+    "so it takes placeholders for weights",
+    "remove zero.Init; first create TrainingArguments with the config, or keep a "
+    "transformers.integrations.HfDeepSpeedConfig(config), and from_pretrained partitions by itself",
+)
 #: The first that fits is taken.
 _CAUSES = [
+    UNTOLD,
     Cause(
         r"copying a param with shape torch\.Size\(\[0\]\)",
         "",
@@ -52,7 +63,7 @@ _CAUSES = [
         "",
         "the weights are copied into parameters that ZeRO-3 has already partitioned",
         "load them inside deepspeed.zero.GatheredParameters(list(model.parameters()), "
-        f"modifier_rank=0) on every rank, or into a model that was built {LOAD_WHOLE}",
+        "modifier_rank=0) on every rank, or into a new model that ZeRO-3 has not partitioned",
     ),
     Cause(
         _PLACEHOLDER,
@@ -135,9 +146,12 @@ def traceback_text(stack: Sequence[Sequence[Any]]) -> str:
     return "\n".join(f"{file} {function} {source}" for file, _, function, source in frames)
 
 
-def cause_of(error: str, stack: Sequence[Sequence[Any]]) -> Cause | None:
+def cause_of(
+    error: str, stack: Sequence[Sequence[Any]], traits: Collection[str] = ()
+) -> Cause | None:
     """``error`` is ``Type: message``."""
     text = traceback_text(stack)
+    text += f"\n{BARE_INIT}" if BARE_INIT in traits and " from_pretrained " in text else ""
     fitting = (
         c for c in _CAUSES if re.search(c.error, error, re.DOTALL) and re.search(c.place, text)
     )

@@ -21,7 +21,7 @@ from pytest_zero3.script.advice.situation import Situation
 
 _TRAINER_SAVE = r"\bsave_model\b"
 _CONVERTED = "zero_to_fp32"
-_LOADING = "from_pretrained"
+_LOADING = " from_pretrained  & !bare_init"
 _NEVER = "(?!)"
 _FETCH = r'all_reduce_for_fetch_params": true'
 
@@ -53,7 +53,7 @@ SIGNS = {
     "frozen-embeddings-left-out": f"{_TRAINER_SAVE} & adapter_model",
     "prompt-tuning-save-hangs": "num_virtual_tokens",
     "buffers-not-loaded": _LOADING,
-    "from-config-skips-init": "from_config",
+    "from-config-skips-init": " _?from_config ",
     "missing-weights-not-initialised": _LOADING,
     "new-head-takes-wrong-shape": _LOADING,
     "mismatched-sizes-not-ignored": "ignore_mismatched_sizes",

@@ -55,9 +55,16 @@ def install(plan: Plan, device: str) -> None:
                 configs.fit_batch(kwargs[name])
         wrapped(*args, **kwargs)
 
+    if "deepspeed" in plan.too_old:
+        patching.edit("hide-no-sync")(_drop_no_sync)
     if device == "cpu":
         patching.wrap("allow-fp16")(lambda *_: True)
         engines.on_built(_announce_fp16)
+
+
+def _drop_no_sync(module: Any, _: list[str]) -> None:
+    del module.DeepSpeedEngine.no_sync
+    note("the engine's no_sync is hidden, as the report's deepspeed lacked it")
 
 
 def _announce_fp16(engine: Any) -> None:

@@ -11,10 +11,10 @@ import io
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from pytest_zero3.script.advice.crashes import LOAD_WHOLE
+from pytest_zero3.script.advice.crashes import BARE_INIT, LOAD_WHOLE, UNTOLD
 from pytest_zero3.script.rank.journal import reached, script_line, tell
 from pytest_zero3.script.rank.lending import on_cpu
 from pytest_zero3.unsharded import unsharded
@@ -50,8 +50,17 @@ def _fresh(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {key: copy.copy(each) if type(each) is dict else each for key, each in kwargs.items()}
 
 
+def _is_in_bare_init() -> bool:
+    from transformers.integrations import is_deepspeed_zero3_enabled
+
+    zero = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
+    return bool(zero and zero.top_level_context) and not is_deepspeed_zero3_enabled()
+
+
 def checked(name: str, load: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
     """Call ``load(**kwargs)``, and tell the controller whether it gave the weights in the file."""
+    if is_bare := _is_in_bare_init():
+        tell({"kind": "traits", "words": [BARE_INIT]})
     try:
         loaded = load(**_fresh(kwargs))
     except Exception as error:
@@ -62,6 +71,9 @@ def checked(name: str, load: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
     if any(map(partitions.is_partitioned, live.values())):
         live |= dict(_model(loaded).named_buffers(remove_duplicate=False))
         truth, again = (_without_zero(load, kwargs, seed) for seed in (0, 1))
+        findings = _compare(live, truth, again)
+        if is_bare:
+            findings = [replace(each, cause=UNTOLD.cause, fix=UNTOLD.fix) for each in findings]
         tell(
             {
                 "kind": "checked",
@@ -69,7 +81,7 @@ def checked(name: str, load: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
                 "name": name,
                 "line": script_line(),
                 "tensors": len(truth),
-                "findings": [asdict(each) for each in _compare(live, truth, again)],
+                "findings": [asdict(each) for each in findings],
             }
         )
     return loaded
