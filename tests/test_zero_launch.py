@@ -60,10 +60,10 @@ def test_a_command_line_runs_a_module_with_its_variables(zero_launch, tmp_path):
     (tmp_path / "pkg" / "train.py").write_text(
         "import os, sys; print(__name__, __package__, sys.argv[1:], os.environ['WORD'])"
     )
-    line = "WORD='a b' torchrun --nproc_per_node 8 -m pkg.train --n 3"
+    line = "WORD='a b' torchrun --nproc_per_node 8 -m pkg.train --count 3"
     assert (
         zero_launch(line, "more", cwd=tmp_path).stdout
-        == "__main__ pkg ['--n', '3', 'more'] a b\n" * 2
+        == "__main__ pkg ['--count', '3', 'more'] a b\n" * 2
     )
 
 

@@ -98,9 +98,10 @@ def _conclude(
         findings = [replace(f, path=f.path and f.path.replace(copies, folder)) for f in findings]
         findings = [replace(each, rescue=None) for each in findings]  # The copy will be gone.
         if written.was_raced:
+            cure = ", so write it on rank 0 only" if rank_0_is_whole else ""
             remarks.append(
                 f"this is what rank {write.rank} wrote, and rank {kept.rank} wrote the same file; "
-                "in a real run the two race, so write it on rank 0 only"
+                f"in a real run the two race{cure}"
             )
         else:
             remarks.append(f"judged before the script {kept.fate} it")
