@@ -21,6 +21,8 @@ FORMS = {
     "preference": ("prompt", "chosen", "rejected"),
     "prompt": ("prompt",),
     "unpaired": ("prompt", "completion", "label"),
+    "chat-preference": ("prompt", "chosen", "rejected"),
+    "chat-prompt": ("prompt",),
 }
 #: The name that stands for every data set that cannot be had.
 ANY = "*"
@@ -61,8 +63,11 @@ def cell(column: str, number: int, *, as_chat: bool = False) -> Any:
     return [told] if as_chat and column in ("chosen", "rejected", "completion") else f" {answer}"
 
 
-def rows(columns: Sequence[str]) -> list[Row]:
-    return [{column: cell(column, number) for column in columns} for number in range(ROWS)]
+def rows(columns: Sequence[str], *, as_chat: bool = False) -> list[Row]:
+    return [
+        {column: cell(column, number, as_chat=as_chat) for column in columns}
+        for number in range(ROWS)
+    ]
 
 
 def parse_data(texts: Sequence[str]) -> dict[str, str]:

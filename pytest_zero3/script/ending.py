@@ -112,10 +112,8 @@ def _excuse(result: JobResult, kind: str, message: str) -> str | None:
         return COULD_NOT_RUN
     if result.device == "cpu" and kind != "Timeout" and _NEEDS_GPU.search(message):
         return f"{COULD_NOT_RUN} without a GPU"
-    if not any(event["kind"] == "started" for event in events):
-        return BEFORE_ZERO
     reasons = (e["reason"] for e in events if e["kind"] == "excused" and e["error"] == kind)
-    return next(reasons, None)
+    return next(reasons, None if any(e["kind"] == "started" for e in events) else BEFORE_ZERO)
 
 
 def _lacks_something(raised: Raised, early: bool) -> bool:

@@ -44,7 +44,7 @@ def _gather(write: Write, situation: Situation) -> str:
         if not _is_by_library(write) and write.rank:
             return _ONE_WRITER
         return NOT_THE_SCRIPT
-    if "GatheredParameters" in source:
+    if "GatheredParameters(" in source:
         return (
             "give GatheredParameters every parameter that is saved, and call state_dict() and "
             "write the file inside that block; the tensors are empty again after it"

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.rank import configs
-from pytest_zero3.script.rank.journal import note, take_first
+from pytest_zero3.script.rank.journal import note, take_first, tell
 
 _LOADER_OPTIONS = {"dispatch_batches", "even_batches", "use_seedable_sampler"}
+
+
+def excuse(error: Exception) -> None:
+    """Before 1.0.1, accelerate on a CPU ignores DeepSpeed, even for a model that is partitioned."""
+    state = sys.modules.get("accelerate.state")
+    kind = state and state.AcceleratorState._shared_state.get("distributed_type")
+    if kind == "MULTI_CPU" and os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        reason = "ZeRO never ran, as this accelerate ran as MULTI_CPU; use 1.0.1 or later"
+        tell({"kind": "excused", "error": type(error).__name__, "reason": reason})
 
 
 def install(plan: Plan, device: str) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.script.data_forms import ANY, rows
+from pytest_zero3.script.data_forms import ANY, FORMS, rows
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.rank import data
 from pytest_zero3.script.rank.journal import callers, note
@@ -85,7 +85,7 @@ def _entry(plan: Plan, look_up: Any, name: str, folder: Any, stage: str) -> Any:
     }
     found = data.rows_for(name, choice, forms)
     file = data.write_rows(plan, found, "stand-in.jsonl")
-    if entry and choice not in forms:  # The user's file is in the form that the entry describes.
+    if entry and choice not in FORMS:  # The user's file is in the form that the entry describes.
         entry.load_from, entry.dataset_name = "file", file
         return entry
     entry = sys.modules["llamafactory.data.parser"].DatasetAttr("file", file)

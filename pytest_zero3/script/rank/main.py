@@ -139,6 +139,7 @@ def main() -> None:
     try:
         _run(plan)
     except Exception as error:
+        accelerate.excuse(error)
         classes = [each.__name__ for each in type(error).mro()]
         described, ours = describe_error(error), _is_ours(error)
         frames = traceback.extract_tb(error.__traceback__)

@@ -1,0 +1,110 @@
+"""Has stand-in data grow whichever columns, splits and rows the script asks of it."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from typing import Any
+
+from pytest_zero3 import patching
+from pytest_zero3.script.data_forms import ROWS, cell
+from pytest_zero3.script.rank.journal import callers, note, reached
+
+#: In a data set's description, which passes to all that is made from it.
+MARK = "A stand-in of pytest-zero3."
+_MOST_NEW_COLUMNS = 16
+
+
+def install() -> None:
+    patching.wrap("stand-in-columns")(_grow)
+
+    @patching.wrap("stand-in-splits")
+    def split(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
+        first = next(iter(self.values()), None)
+        if _is_stand_in(first) and isinstance(args[0], str) and args[0] not in self:
+            return first
+        return wrapped(*args, **kwargs)
+
+
+def strings_in(value: object) -> list[str]:
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return [each for item in items for each in strings_in(item)]
+    return [os.fspath(value)] if isinstance(value, str | os.PathLike) else []
+
+
+def _is_stand_in(data: Any) -> bool:
+    return MARK in (getattr(getattr(data, "info", None), "description", None) or "")
+
+
+def _with(data: Any, columns: list[str], *, as_chat: bool = False) -> Any:
+    """The same data with these columns, made anew."""
+    table = data.to_dict()
+    for column in columns:
+        table[column] = [cell(column, number, as_chat=as_chat) for number in range(len(data))]
+    grown = sys.modules["datasets"].Dataset.from_dict(table)
+    grown.info.description = MARK
+    if not as_chat:
+        note(f"the stand-in data gains what the script asks for: {', '.join(map(repr, columns))}")
+    return grown
+
+
+def _grow(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
+    # Trainer asks for columns that it can do without.
+    if (
+        "stepped" in reached
+        or not _is_stand_in(self)
+        or (
+            next(callers())[0] == "datasets"
+            and (wrapped.__name__ not in ("map", "filter", "remove_columns", "rename_column"))
+        )
+    ):
+        return wrapped(*args, **kwargs)
+    method = wrapped.__name__
+    first: Any = args[0] if args else next(iter(kwargs.values()), None)
+    if method in ("map", "filter"):
+        return _apply(wrapped, self, args, kwargs)
+    if method == "select":  # The script knows how many rows the real data has.
+        return wrapped([each % max(len(self), 1) for each in itertools.islice(first, 4 * ROWS)])
+    named = list(first) if isinstance(first, dict) else strings_in(first)
+    if absent := [name for name in named if name not in self.column_names]:
+        return getattr(_with(self, absent), method)(*args, **kwargs)
+    return wrapped(*args, **kwargs)
+
+
+def _apply(wrapped: Any, data: Any, args: Any, kwargs: Any) -> Any:
+    """Call ``map`` or ``filter``, and again with each column that its function fails to find."""
+    kwargs.pop("num_proc", None)
+    own, removed = list(data.column_names), strings_in(kwargs.get("remove_columns"))
+    named = [*removed, *strings_in(kwargs.get("input_columns"))]
+    added = [name for name in dict.fromkeys(named) if name not in own]
+    if set(added) & set(removed):  # The script lists the real columns, and would list ours too.
+        removed += [name for name in own if name not in removed]
+    method, as_chat, first_error = getattr(type(data), wrapped.__name__).__wrapped__, False, None
+    while True:
+        grown = _with(data, added) if added else data
+        if as_chat:
+            grown = _with(grown, _spoken(grown), as_chat=True)
+        if removed:
+            kwargs["remove_columns"] = list(dict.fromkeys([*removed, *added]))
+        try:
+            result = method(grown, *args, **kwargs)
+        except Exception as error:
+            column = error.args[0] if isinstance(error, KeyError) and error.args else None
+            is_new = isinstance(column, str) and column not in grown.column_names
+            if is_new and len(added) < _MOST_NEW_COLUMNS:
+                added.append(str(column))
+            elif not as_chat and _spoken(grown):
+                as_chat, first_error = True, error
+            else:
+                raise first_error or error from None
+        else:
+            if as_chat:
+                note("the stand-in data holds messages, as the script fails on plain text")
+            return result
+
+
+def _spoken(data: Any) -> list[str]:
+    """The columns that hold plain text in some data sets, and messages in others."""
+    return [name for name in data.column_names if cell(name, 0) != cell(name, 0, as_chat=True)]
