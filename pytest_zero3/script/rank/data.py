@@ -12,6 +12,7 @@ import json
 import linecache
 import os
 import re
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
