@@ -4,6 +4,7 @@
     python3 dev.py suite    the regression suite at stage 3
     python3 dev.py test     lint, types, the project's tests and the suite at stages 2 and 3
     python3 dev.py lint     lint and types alone
+    python3 dev.py gpu      the GPU tests and the stage-3 suite on GPUs, with a report
 
 With --here, nothing is set up and the running Python is used.
 """
@@ -53,7 +54,7 @@ def lint(python: Path) -> None:
 
 
 def main(arguments: list[str]) -> None:
-    if not arguments or arguments[0] not in ("suite", "test", "lint"):
+    if not arguments or arguments[0] not in ("suite", "test", "lint", "gpu"):
         sys.exit(__doc__)
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit("pytest-zero3 needs Python 3.10 or later; run dev.py with one")
@@ -64,6 +65,8 @@ def main(arguments: list[str]) -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     if task == "suite":
         run(python, "-m", "pytest", "--zero-stage=3", *rest)
+    elif task == "gpu":
+        run(python, "tools/gpu.py", *rest)
     elif task == "lint":
         lint(python)
     elif rest:

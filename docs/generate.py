@@ -56,7 +56,9 @@ def cpu():
         for shim in PATCHES.values()
         if shim.is_shim
     ]
-    on_any_device = [each.name for each in PATCHES.values() if each.scope is Scope.SHIM]
+    on_any_device = [
+        each.name for each in PATCHES.values() if each.scope in (Scope.SHIM, Scope.CUDA_SHIM)
+    ]
     return "\n".join(
         [
             "# Running on a CPU\n",
@@ -64,7 +66,7 @@ def cpu():
             "Without a GPU per rank, worlds run DeepSpeed's own CPU accelerator over gloo, with no"
             "\ncompiler. These shims are applied in the ranks as each library is imported. None"
             "\nchanges which weights are saved, and [the report](report.md) lists those in force."
-            f"\nOn a GPU only {code(on_any_device)} applies.\n",
+            f"\nOn a GPU only these apply: {code(on_any_device)}.\n",
             "| Shim | Versions | Why |\n| --- | --- | --- |",
             *rows,
             "\nTo test the race that `wait-for-gathers` avoids, mark a test with"

@@ -25,15 +25,15 @@ jobs:
       - run: bash .ci/run
 
   ends:
-    name: Python ${{ matrix.python }}, pytest ${{ matrix.pytest }}
+    name: Python ${{ matrix.python }}, torch ${{ matrix.torch }}, pytest ${{ matrix.pytest }}
     runs-on: ubuntu-latest
     timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
         include:
-          - {python: "3.10", pytest: "8.0"}
-          - {python: "3.13", pytest: "9"}
+          - {python: "3.10", torch: "2.6.0", pytest: "8.0"}
+          - {python: "3.13", torch: "2.14.1", pytest: "9"}
     steps:
       - uses: actions/checkout@v5
         with:
@@ -41,10 +41,12 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
-      - run: bash .github/scripts/install.sh .venv
+      - env:
+          TORCH_VERSION: ${{ matrix.torch }}
+        run: bash .github/scripts/install.sh .venv
       - env:
           PYTEST: pytest==${{ matrix.pytest }}.*
         run: |
           .venv/bin/pip install --quiet ".[all]" "$PYTEST" pytest-cov pytest-timeout pytest-xdist
-          .venv/bin/python -m pytest tests/world tests/plugin tests/cli/test_run.py \
-            pytest_zero3/suite/test_reports.py
+          .venv/bin/python -m pytest tests/world tests/plugin tests/cli/test_run.py tests/guard
+          .venv/bin/python -m pytest --zero-stage=3

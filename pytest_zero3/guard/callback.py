@@ -17,7 +17,7 @@ from pytest_zero3.guard.verify import (
     TIMEOUT,
     GuardWarning,
     Policy,
-    Verdict,
+    SaveVerdict,
     judge,
     same_random_state,
 )
@@ -25,7 +25,7 @@ from pytest_zero3.guard.verify import (
 TRIAL = ".zero3-trial"
 
 
-class Guard:
+class GuardCallback:
     def __init__(
         self,
         *,
@@ -61,18 +61,18 @@ class Guard:
 
     def _judge(
         self, model: Any, engine: Any, path: Path, series: str, patience: float = PATIENCE
-    ) -> Verdict:
+    ) -> SaveVerdict:
         is_decoupled = getattr(getattr(engine, "checkpoint_engine", None), "is_decoupled", bool)
         if is_decoupled():
-            return Verdict(doubts=["DeepSpeed writes it in the background"])
+            return SaveVerdict(doubts=["DeepSpeed writes it in the background"])
         return judge(model, path, self._policy, series, patience)
 
-    def _enforce(self, verdict: Verdict, path: Path) -> None:
+    def _enforce(self, verdict: SaveVerdict, path: Path) -> None:
         __tracebackhide__ = True
         if verdict.enforce(path, self._policy):
             self.verified.append(path)
 
-    def _try_saving(self, home: str | Path, save: Callable[[Path], Verdict]) -> None:
+    def _try_saving(self, home: str | Path, save: Callable[[Path], SaveVerdict]) -> None:
         """A saver that crashes here would crash later too, so its exception is let through."""
         __tracebackhide__ = True
         folder = Path(home, TRIAL)

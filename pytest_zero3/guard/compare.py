@@ -35,7 +35,7 @@ class Mismatch(TypedDict):
     is_buffer: bool
 
 
-class Report(TypedDict):
+class RankReport(TypedDict):
     """What one rank found in one set of weights."""
 
     findings: list[dict[str, Any]]
@@ -44,7 +44,7 @@ class Report(TypedDict):
     unverified: list[str]
 
 
-def report(findings: Iterable[Finding] = ()) -> Report:
+def report(findings: Iterable[Finding] = ()) -> RankReport:
     return {"findings": [asdict(each) for each in findings], "mismatches": {}, "unverified": []}
 
 
@@ -56,7 +56,7 @@ class Comparison:
     #: This rank's place among those that share out the tensors which every rank has whole.
     place: int = 0
     sharers: int = 1
-    found: Report = field(default_factory=report)
+    found: RankReport = field(default_factory=report)
     #: For each partitioned tensor: the set of weights as loaded, its key there, and the live key.
     partitioned: list[tuple[Weights, str, str]] = field(default_factory=list)
 
@@ -166,7 +166,7 @@ def own_stretches(live: Live, key: str) -> Iterator[Tensor]:
     yield from partitions.local_values(live.tensors[key]).view(-1)[: stop - start].split(STRETCH)
 
 
-def as_findings(reports: Sequence[Report], path: str) -> list[Finding]:
+def as_findings(reports: Sequence[RankReport], path: str) -> list[Finding]:
     """Merge the ranks' reports on one set of weights, which are in order of rank."""
     findings = [from_json(each) for one in reports for each in one["findings"]]
     wrong: dict[str, dict[int, Mismatch]] = {}

@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 from pytest_zero3.guard.compare import (
     Comparison,
-    Report,
+    RankReport,
     as_findings,
     digest,
     own_stretches,
@@ -24,21 +24,21 @@ from pytest_zero3.weights.checkpoint import Checkpoint
 from pytest_zero3.weights.streaming import stretches
 
 
-class Outcome(TypedDict):
+class SetOutcome(TypedDict):
     """The verdict on one set of weights."""
 
     findings: list[dict[str, Any]]
     unverified: list[str]
 
 
-def outcome(reports: list[Report], path: str) -> Outcome:
+def outcome(reports: list[RankReport], path: str) -> SetOutcome:
     unverified = dict.fromkeys(key for each in reports for key in each["unverified"])
     findings = [asdict(each) for each in as_findings(reports, path)]
     return {"findings": findings, "unverified": list(unverified)}
 
 
 class _Read(TypedDict):
-    report: Report
+    report: RankReport
     #: The saved key, the live key and the saved dtype of each partitioned tensor.
     wanted: list[tuple[str, str, str]]
     #: For some of the ranks that cannot read, the checksum of their region of each of those.
@@ -52,7 +52,7 @@ def verify_export(
     adapter: str | None,
     readers: list[int],
     path: str,
-) -> Outcome:
+) -> SetOutcome:
     """``export`` is None on the ranks that are not among the ``readers``."""
     blind = [rank for rank in range(meeting.size) if rank not in readers]
     reads: list[_Read] = []
@@ -86,7 +86,7 @@ def verify_export(
         due = wanted if export is None else []
         return [digest(own_stretches(live, own), dtype, specs[own].dtype) for _, own, dtype in due]
 
-    def conclude(own: list[list[int]]) -> Outcome:
+    def conclude(own: list[list[int]]) -> SetOutcome:
         for rank, in_files in (item for each in reads for item in each["digests"].items()):
             for (key, name, _), a, b in zip(wanted, in_files, own[int(rank)], strict=True):
                 if a != b:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_zero3 import libraries
-from pytest_zero3.guard.callback import Guard
-from pytest_zero3.guard.verify import Verdict
+from pytest_zero3.guard.callback import GuardCallback
+from pytest_zero3.guard.verify import SaveVerdict
 
 # Lightning comes under two names, and each takes only callbacks of its own class.
 _CALLBACKS = [
@@ -23,7 +23,7 @@ if not _CALLBACKS:
     libraries.require("LightningGuard", "lightning")
 
 
-class LightningGuard(Guard, *_CALLBACKS):  # type: ignore[misc]
+class LightningGuard(GuardCallback, *_CALLBACKS):  # type: ignore[misc]
     """Verifies each ``save_checkpoint``, and so each save of a ``ModelCheckpoint``."""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -48,18 +48,18 @@ class LightningGuard(Guard, *_CALLBACKS):  # type: ignore[misc]
         save(filepath, *args, **kwargs)
         self._enforce(self._verdict(trainer, filepath), Path(filepath))
 
-    def _save_for_trial(self, trainer: Any, folder: Path) -> Verdict:
+    def _save_for_trial(self, trainer: Any, folder: Path) -> SaveVerdict:
         if "://" in trainer.default_root_dir:
             return self._verdict(trainer, trainer.default_root_dir)
         type(trainer).save_checkpoint(trainer, folder / "trial.ckpt")
         return self._verdict(trainer, folder / "trial.ckpt")
 
-    def _verdict(self, trainer: Any, filepath: Any) -> Verdict:
+    def _verdict(self, trainer: Any, filepath: Any) -> SaveVerdict:
         writer = type(trainer.strategy.checkpoint_io).__name__
         is_deepspeed = hasattr(trainer.strategy.model, "zero_optimization_stage")
         if "://" in str(filepath):
-            return Verdict(doubts=["it is not on a local disk"])
+            return SaveVerdict(doubts=["it is not on a local disk"])
         if not is_deepspeed and writer != "TorchCheckpointIO":
-            return Verdict(doubts=[f"{writer} may write it later, or in another format"])
+            return SaveVerdict(doubts=[f"{writer} may write it later, or in another format"])
         model, engine = trainer.lightning_module, trainer.strategy.model
         return self._judge(model, engine, Path(filepath), "checkpoint")

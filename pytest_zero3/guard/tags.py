@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
 
-from pytest_zero3.guard.compare import Comparison, Report, report
-from pytest_zero3.guard.exports import Outcome, outcome
+from pytest_zero3.guard.compare import Comparison, RankReport, report
+from pytest_zero3.guard.exports import SetOutcome, outcome
 from pytest_zero3.guard.live import Live
 from pytest_zero3.guard.meeting import Meeting
 from pytest_zero3.weights.base import Damaged
@@ -104,11 +104,11 @@ class _OwnFiles:
         return tags
 
 
-def verify_tag(meeting: Meeting, live: Live, folder: Path, *, may_lack_frozen: bool) -> Outcome:
+def verify_tag(meeting: Meeting, live: Live, folder: Path, *, may_lack_frozen: bool) -> SetOutcome:
     files = _OwnFiles(folder, meeting.rank, meeting.size, bool(live.manifest.regions))
     outlines = meeting.step(files.load, lambda outlines: outlines)
 
-    def compare() -> Report:
+    def compare() -> RankReport:
         look = Comparison(live)
         whole = live.for_rank_files(may_lack_frozen=may_lack_frozen)
         part = Reference(replace(live.whole, optional=frozenset(live.whole)))

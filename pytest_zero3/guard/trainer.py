@@ -9,15 +9,15 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from pytest_zero3.guard.callback import Guard
-from pytest_zero3.guard.verify import PATIENCE, Verdict
+from pytest_zero3.guard.callback import GuardCallback
+from pytest_zero3.guard.verify import PATIENCE, SaveVerdict
 from pytest_zero3.weights.partitions import is_partitioned
 
 #: Below stage 3 a script may call ``save_model`` on rank 0 alone, so it waits only this long.
 _ONE_SIDED_PATIENCE = 5.0
 
 
-class TrainerGuard(Guard, TrainerCallback):  # type: ignore[misc]
+class TrainerGuard(GuardCallback, TrainerCallback):  # type: ignore[misc]
     """Verifies each checkpoint and each ``save_model``: ``Trainer(callbacks=[TrainerGuard()])``."""
 
     _trainer: Any = None
@@ -67,7 +67,7 @@ class TrainerGuard(Guard, TrainerCallback):  # type: ignore[misc]
             self._enforce(verdict, path)
         return result
 
-    def _save_as_a_checkpoint_does(self, folder: Path) -> Verdict:
+    def _save_as_a_checkpoint_does(self, folder: Path) -> SaveVerdict:
         """Without its rotation of older checkpoints, its uploads and its changes of state."""
         trainer = self._trainer
         trainer.save_model(str(folder), _internal_call=True)

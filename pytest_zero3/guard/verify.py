@@ -15,7 +15,7 @@ from typing import Any, TypedDict
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.guard.compare import from_json
 from pytest_zero3.guard.contents import Contents, Listing, contents_of
-from pytest_zero3.guard.exports import Outcome, verify_export
+from pytest_zero3.guard.exports import SetOutcome, verify_export
 from pytest_zero3.guard.live import Live
 from pytest_zero3.guard.meeting import Absent, Meeting, Unverified, trouble
 from pytest_zero3.guard.tags import verify_tag
@@ -56,7 +56,7 @@ class Policy:
 
 
 @dataclass
-class Verdict:
+class SaveVerdict:
     findings: list[Finding] = field(default_factory=list)
     #: Why some or all of the save could not be verified.
     doubts: list[str] = field(default_factory=list)
@@ -104,9 +104,9 @@ def verify_save(
 
 def judge(
     model: Any, path: Path, policy: Policy, series: str = "", patience: float = PATIENCE
-) -> Verdict:
+) -> SaveVerdict:
     """Reach the same verdict on every rank. It raises nothing and draws no random number."""
-    verdict, meeting = Verdict(), Meeting(policy.timeout)
+    verdict, meeting = SaveVerdict(), Meeting(policy.timeout)
     try:
         with same_random_state():
             is_full = meeting.convene(series, str(path), patience)
@@ -144,7 +144,7 @@ class _Verification:
     meeting: Meeting
     path: Path
     policy: Policy
-    verdict: Verdict
+    verdict: SaveVerdict
     live: Live = field(init=False)
     contents: Contents = field(init=False)
 
@@ -186,13 +186,13 @@ class _Verification:
         except Unverified as doubt:
             self.verdict.doubts.append(str(doubt))
 
-    def _take(self, outcome: Outcome) -> None:
+    def _take(self, outcome: SetOutcome) -> None:
         self.verdict.findings += map(from_json, outcome["findings"])
         if keys := outcome["unverified"]:
             problem = "are computed from partitioned weights, or are not in memory"
             self.verdict.doubts.append(f"the values of {grouped(keys)[0]} {problem}")
 
-    def _add_rescue(self, found: Outcome, export: Checkpoint | None, reader: int) -> None:
+    def _add_rescue(self, found: SetOutcome, export: Checkpoint | None, reader: int) -> None:
         def advise() -> list[dict[str, Any]]:
             if export is None or self.meeting.rank != reader:
                 return []

@@ -15,6 +15,7 @@ class Scope(Enum):
     """Where a patch is applied."""
 
     CPU_SHIM = "every world on a CPU"
+    CUDA_SHIM = "every world on a GPU"
     SHIM = "every world"
     WATCH = "every world, to watch it"
     TEST = "tests"
@@ -40,7 +41,7 @@ class Patch:
 
     @property
     def is_shim(self) -> bool:
-        return self.scope in (Scope.SHIM, Scope.CPU_SHIM)
+        return self.scope in (Scope.SHIM, Scope.CPU_SHIM, Scope.CUDA_SHIM)
 
     def applies(self) -> bool:
         """A library that gives no version, as a bare checkout, is patched in any case."""
@@ -90,6 +91,19 @@ _DEEPSPEED = [
         "A gather of several parameters waits only for the last, which is enough on NCCL alone.",
         versions="deepspeed<0.19.8",
         can_be_switched_off=True,
+    ),
+    Patch(
+        "probe-without-nvcc",
+        Scope.CUDA_SHIM,
+        ["deepspeed.ops.op_builder.all_ops:ALL_OPS"],
+        "On import DeepSpeed asks nvcc which ops it could build, and raises where there is none.",
+        versions="deepspeed<0.19.5",
+    ),
+    Patch(
+        "long-group-timeout",
+        Scope.TEST,
+        _in("torch.distributed.distributed_c10d", "default_pg_timeout default_pg_nccl_timeout"),
+        "The groups that DeepSpeed makes would time out during a debugging session.",
     ),
     Patch(
         "record-engines",

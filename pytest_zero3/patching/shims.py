@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -21,6 +22,23 @@ def install(device: str) -> None:
         wrap("accelerate-ranks")(_accelerate_ranks)
         wrap("trainer-use-cpu")(_trainer_use_cpu)
         edit("lightning-strategy")(_lightning_strategy)
+    else:
+        edit("probe-without-nvcc")(_probe_without_nvcc)
+
+
+def _probe_without_nvcc(module: Any, _: list[str]) -> None:
+    """These builders serve only that probe. Building an op still asks for nvcc."""
+
+    def lenient(probe: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return probe(*args, **kwargs)
+        except Exception as error:
+            if type(error).__name__ not in ("MissingCUDAException", "FileNotFoundError"):
+                raise
+            return False
+
+    for builder in module.ALL_OPS.values():
+        builder.is_compatible = partial(lenient, builder.is_compatible)
 
 
 def _wait_for_gathers(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:

@@ -113,7 +113,10 @@ class Collector:
             text = f"rank {os.environ['RANK']} did not collect {nodeid}"
             channel.send({"kind": "not_collected", "text": "\n\n".join([text, *causes])})
             return None
-        preload.preload([*preload.modules_for(order["test"]["libraries"]), *order["learned"]])
+        modules = [*preload.modules_for(order["test"]["libraries"]), *order["learned"]]
+        preload.preload(
+            modules, keep_cuda_off=self.setup["warm"] and self.setup["device"] == "cuda"
+        )
         if item.nodeid not in self.fingerprints:
             self.fingerprints |= parameters.fingerprints(self._siblings[_function_of(item)])
         return item

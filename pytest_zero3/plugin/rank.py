@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 import pytest
 
+from pytest_zero3 import patching
 from pytest_zero3.frameworks import engines
 from pytest_zero3.patching import apply
 from pytest_zero3.plugin import _compat, examples
@@ -25,11 +26,16 @@ from pytest_zero3.settings import FOLDER_VARIABLE
 from pytest_zero3.world.messages import Error, Progress, Report, Setup, TestOrder
 from pytest_zero3.world.wire import Channel
 from pytest_zero3.world.worker import preload
+from pytest_zero3.world.worker.aborting import Aborter
 from pytest_zero3.world.worker.facts import describe_error, farewell
 from pytest_zero3.world.worker.heartbeat import Heartbeat
 
 #: The controller keeps the deadlines. This only has to outlast a debugging session.
 _GROUP_TIMEOUT = timedelta(hours=12)
+
+
+def _lengthen_default_timeouts(c10d: Any, names: list[str]) -> None:
+    vars(c10d).update(dict.fromkeys(names, _GROUP_TIMEOUT))
 
 
 def _join(device: str, name: str) -> None:
@@ -42,8 +48,10 @@ def _join(device: str, name: str) -> None:
             "a process group was started while tests were being imported; "
             "leave that to zero_world, which gives each test a new one"
         )
-    if device == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    patching.edit("long-group-timeout")(_lengthen_default_timeouts)
+    gpu = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if device == "cuda" else None
+    if gpu:
+        torch.cuda.set_device(gpu)
     elif sys.platform == "linux":
         # gloo's threads spin on locks. Under this policy one that wakes does not push aside the
         # thread that holds the lock, which matters where there are few cores.
@@ -56,6 +64,7 @@ def _join(device: str, name: str) -> None:
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
         timeout=_GROUP_TIMEOUT,
+        device_id=gpu,  # NCCL then starts now, and not within the test's deadline.
     )
     deepspeed.init_distributed()  # or DeepSpeed takes this for a world of one
     # Ranks agree on the models they build, and a test does not depend on those before it.
@@ -171,6 +180,14 @@ class _Streamer:
         self._mute()
 
 
+def _finish_collectives() -> None:
+    """NCCL only queues a collective. Waiting for it shows one that no other rank has entered."""
+    import torch
+
+    with contextlib.suppress(RuntimeError):  # It was aborted, or the test has reported this error.
+        torch.cuda.synchronize()
+
+
 def _run(
     host: Channel, setup: Setup, order: TestOrder, item: pytest.Item, parameters: list[str]
 ) -> None:
@@ -187,9 +204,12 @@ def _run(
     _join(setup["device"], order["name"])
     host.send({"kind": "began", "parameters": parameters})
     # It outlasts the test, whose threads may still enter a collective that another rank waits in.
-    Heartbeat(host).start()
+    on_gpu = setup["device"] == "cuda"
+    Heartbeat(host, *([Aborter().poll] if on_gpu else [])).start()
     config.pluginmanager.register(_Streamer(host, config))
     item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+    if on_gpu:
+        _finish_collectives()
     # The child is killed rather than left to exit, so coverage cannot save on its way out.
     if (coverage := sys.modules.get("coverage")) and (measuring := coverage.Coverage.current()):
         measuring.stop()

@@ -48,10 +48,11 @@ class Summary:
         self.results = SessionResults()
 
     def _header(self, stages: set[int], sizes: set[int]) -> list[str]:
-        places = []
+        places, unused = [], []
         for size in sorted(sizes):
             try:
                 places.append(f"{size} on {_BACKENDS[self._launcher.device(size)]}")
+                unused = self._launcher.unused_gpus()
             except Zero3Error:  # which the tests of that size will report
                 places.append(f"{size} on no device")
         versions = ", ".join(f"{name} {version}" for name, version in libraries.installed().items())
@@ -59,6 +60,7 @@ class Summary:
             f"zero3: stage {','.join(map(str, sorted(stages)))}; world size {', '.join(places)}; "
             f"{self._launcher.mode} launch",
             f"zero3: {versions}",
+            *(f"zero3: {each}" for each in unused),
         ]
 
     def pytest_report_header(self) -> list[str]:

@@ -34,8 +34,8 @@ class Distribution:
         """Whether ``name==version`` would give this same code."""
         return "+" not in self.version and not (self.info / "direct_url.json").exists()
 
-    def requirements(self, extra: str = "") -> list[Requirement]:
-        return applicable(self._metadata.requires or (), extra)
+    def requirements(self, extra: str = "", **markers: str) -> list[Requirement]:
+        return applicable(self._metadata.requires or (), extra, **markers)
 
     @cached_property
     def files(self) -> dict[str, str]:
@@ -67,15 +67,15 @@ class Distribution:
         return sorted(n for n in names - _NOT_LIBRARIES if n.isidentifier() and n[:2] != "__")
 
 
-def applicable(lines: Iterable[str], extra: str = "") -> list[Requirement]:
-    """The requirements that apply on this machine, without their markers."""
+def applicable(lines: Iterable[str], extra: str = "", **markers: str) -> list[Requirement]:
+    """The requirements that apply on this machine, but for ``markers``, without their own."""
     found = []
     for line in lines:
         try:
             requirement = Requirement(line)
         except InvalidRequirement:
             continue
-        if not requirement.marker or requirement.marker.evaluate({"extra": extra}):
+        if not requirement.marker or requirement.marker.evaluate({"extra": extra, **markers}):
             requirement.marker = None
             requirement.name = canonicalize_name(requirement.name)
             found.append(requirement)

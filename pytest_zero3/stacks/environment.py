@@ -5,7 +5,6 @@ from __future__ import annotations
 import datetime
 import json
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -21,6 +20,7 @@ from pytest_zero3.output.text import plural
 from pytest_zero3.stacks import distributions, layout, resolve, uv, wheels
 from pytest_zero3.stacks.cache import Cache, digest
 from pytest_zero3.stacks.distributions import PLUGIN, Distribution
+from pytest_zero3.stacks.interpreter import Interpreter, interpreter_of
 from pytest_zero3.stacks.spec import INSTALLED, BuildError, Override, Pin, Stack
 
 
@@ -104,10 +104,11 @@ class Builder:
 
     def base(self, stack: Stack) -> Environment:
         named = (*LIBRARIES, *(pin.name for pin in stack.pins))
+        python = self._python(stack)
         if stack is INSTALLED:
-            return Environment(self._create(stack.name, {}, self._here), stack, named)
-        needs = resolve.plugin_requirements(self._here)
-        shared = distributions.closure("torch", self._here)
+            return Environment(self._create(stack.name, {}, self._here, python), stack, named)
+        needs = resolve.plugin_requirements(self._here, python)
+        shared = distributions.closure("torch", python.installed)
         if "torch" in {*stack.without, *(pin.name for pin in stack.pins)}:
             shared = {}
         requirements = [pin.requirement for pin in stack.pins]
@@ -116,12 +117,15 @@ class Builder:
             **self._remember(
                 inputs,
                 _is_past(stack.date) and not any(r.url for r in requirements),
-                lambda: asdict(resolve.resolve_stack(stack, self._here, self.cache)),
+                lambda: asdict(resolve.resolve_stack(stack, self._here, self.cache, python)),
+                python,
             )
         )
         inherited = {n: found for n, found in shared.items() if n not in stack.without}
         try:
-            root = self._create(stack.name, lock.lines, {**inherited, PLUGIN: self._here[PLUGIN]})
+            root = self._create(
+                stack.name, lock.lines, {**inherited, PLUGIN: self._here[PLUGIN]}, python
+            )
         except BuildError as error:
             raise resolve.blame(error, stack.pins, stack.source) from None
         return Environment(root, stack, named, tuple(lock.late))
@@ -131,7 +135,7 @@ class Builder:
             return base
         # As on any command line, the last override of a package wins.
         chosen = {(pin := self._pin(override)).name: (pin, override) for override in overrides}
-        pins = [pin for pin, _ in chosen.values()]
+        pins, python = [pin for pin, _ in chosen.values()], self._python(base.stack)
 
         def solve() -> dict[str, str]:
             days = [base.stack.date]
@@ -144,12 +148,14 @@ class Builder:
                 date=max(filter(None, days)) if all(days) else None,
                 late=base.late,
                 without=base.stack.without,
+                python=python.executable,
             )
 
         lines = self._remember(
             (base.root, base.stack.date, [(p.requirement, o.date) for p, o in chosen.values()]),
             all(_is_exact(override) for _, override in chosen.values()),
             solve,
+            python,
         )
         # An override that names the stack's own version needs no layer.
         same = {f"{n}=={found.version}" for n, found in base.installed.items() if found.from_index}
@@ -159,7 +165,7 @@ class Builder:
             return result
         label = " ".join([base.stack.name, *(f"--with {override.text}" for override in overrides)])
         try:
-            result = replace(result, root=self._create(label, lines, base.installed))
+            result = replace(result, root=self._create(label, lines, base.installed, python))
         except BuildError as error:
             raise resolve.blame(error, pins, label) from None
         changes = {name: (base.versions.get(name), result.versions[name]) for name in lines}
@@ -179,6 +185,9 @@ class Builder:
             frozen.append(replace(override, target=target))
         return frozen
 
+    def _python(self, stack: Stack) -> Interpreter:
+        return interpreter_of(stack, self._here, self.cache)
+
     def _pin(self, override: Override) -> Pin:
         origin = f"--with {override.text}"
         if isinstance(override.target, Requirement):
@@ -195,7 +204,11 @@ class Builder:
         return Pin(Requirement(f"{name} @ {wheel.as_uri()}"), origin)
 
     def _remember(
-        self, inputs: object, lasting: bool, solve: Callable[[], dict[str, Any]]
+        self,
+        inputs: object,
+        lasting: bool,
+        solve: Callable[[], dict[str, Any]],
+        python: Interpreter,
     ) -> dict[str, Any]:
         def announce_and_solve() -> dict[str, Any]:
             self._say("resolving")
@@ -205,25 +218,29 @@ class Builder:
             return announce_and_solve()
         folder = self.cache.entry(
             "locks",
-            digest(inputs, sys.version, uv.index_settings()),
+            digest(inputs, python.identity[1], uv.index_settings()),
             lambda draft: (draft / "lock.json").write_text(json.dumps(announce_and_solve())),
         )
         return dict(json.loads((folder / "lock.json").read_text()))
 
     def _create(
-        self, label: str, lines: Mapping[str, str], below: Mapping[str, Distribution]
+        self,
+        label: str,
+        lines: Mapping[str, str],
+        below: Mapping[str, Distribution],
+        python: Interpreter,
     ) -> Path:
         inherited = {name: found for name, found in below.items() if name not in lines}
 
         def make(draft: Path) -> None:
             self._say(f"installing {plural(len(lines), 'package')}")
-            layout.create(draft, lines.values(), inherited.values(), self.cache)
+            layout.create(draft, lines.values(), inherited.values(), self.cache, python.executable)
             (draft / "label").write_text(label, encoding="utf-8", errors="replace")
 
         key = digest(
             lines,
             _identity(inherited),
-            (os.path.realpath(sys.executable), sys.version, uv.index_settings()),
+            (*python.identity, uv.index_settings()),
             (layout.PACKAGE, layout.STARTUP.read_text(encoding="utf-8")),
         )
         root = self.cache.entry("envs", key, make)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import difflib
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -23,7 +24,7 @@ else:
     import tomli as tomllib
 
 FORMAT_VERSION = 1
-_STACK_KEYS = ("description", "date", "select", "pins")
+_STACK_KEYS = ("description", "date", "select", "python", "pins")
 
 
 class _Number(str):
@@ -127,7 +128,7 @@ def _read(path: Path, source: str, argument: str | None) -> list[Stack]:
                 )
         _check_keys(entry, _STACK_KEYS, where)
         stacks.append(_fill(replace(common, name=name), entry, where))
-    if not stacks and not (common.pins or common.date or common.without):
+    if not stacks and not (common.pins or common.date or common.without or common.python):
         raise Zero3Error(f'{source} defines no stack; add [pins] with a line like peft = "0.15.1"')
     return stacks or [common]
 
@@ -157,7 +158,19 @@ def _fill(stack: Stack, table: dict[str, Any], where: str) -> Stack:
         date=_date(table["date"], f"{where}date") if "date" in table else stack.date,
         description=str(table.get("description", stack.description)),
         select=table.get("select", stack.select),
+        python=_python(table["python"], stack, f"{where}python")
+        if "python" in table
+        else stack.python,
     )
+
+
+def _python(value: object, stack: Stack, origin: str) -> str:
+    text = str(value).strip()
+    if isinstance(value, str) and "/" in text:  # A relative path starts at the matrix file.
+        return os.path.abspath(Path(stack.file_argument or "").parent / os.path.expanduser(text))
+    if match := re.fullmatch(r"(?:python ?|==)?(3\.\d+(?:\.\d+)?)", text, re.IGNORECASE):
+        return match[1]
+    raise Zero3Error(f'{origin}: write one version, like "3.13", or a path, not {text[:80]!r}')
 
 
 def _pin(key: str, value: object, origin: str) -> Pin:

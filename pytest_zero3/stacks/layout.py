@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
-import sys
-import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -19,7 +17,7 @@ STARTUP = Path(__file__).with_name("startup.py")
 
 
 def site_packages(root: Path) -> Path:
-    return Path(sysconfig.get_path("purelib", "posix_prefix", {"base": str(root)}))
+    return next(root.glob("lib/python*/site-packages"))
 
 
 def links(root: Path) -> Path:
@@ -31,14 +29,15 @@ def links(root: Path) -> Path:
 
 
 def create(
-    root: Path, lines: Iterable[str], inherited: Iterable[Distribution], cache: Cache
+    root: Path, lines: Iterable[str], inherited: Iterable[Distribution], cache: Cache, base: str
 ) -> None:
     """Create an environment with the requirements in `lines` and links to the `inherited` packages.
 
-    Nothing records the path of `root`, so the folder can be renamed afterwards.
+    `base` is the Python to make it from. Nothing records the path of `root`, so the folder can be
+    renamed afterwards.
     """
     work = root.parent
-    uv.run("venv", "--relocatable", "--no-project", "--python", sys.executable, root, cwd=work)
+    uv.run("venv", "--relocatable", "--no-project", "--python", base, root, cwd=work)
     if text := "\n".join(lines):
         lock = root / "requirements.txt"
         lock.write_text(text + "\n", encoding="utf-8")

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -14,6 +15,7 @@ from packaging.utils import canonicalize_name
 from pytest_zero3.stacks import index, uv
 from pytest_zero3.stacks.cache import Cache
 from pytest_zero3.stacks.distributions import PLUGIN, Distribution, applicable, closure, unmet
+from pytest_zero3.stacks.interpreter import Interpreter
 from pytest_zero3.stacks.layout import PACKAGE
 from pytest_zero3.stacks.spec import BuildError, NetworkError, Pin, Stack
 
@@ -34,40 +36,48 @@ class Lock:
     late: list[str]
 
 
-def plugin_requirements(here: Mapping[str, Distribution]) -> list[Requirement]:
+def plugin_requirements(here: Mapping[str, Distribution], python: Interpreter) -> list[Requirement]:
     """The plugin's requirements, which every stack needs. torch is shared, and so left out."""
     if PLUGIN not in here:
         raise BuildError(f"{PLUGIN} is not installed, so no stack can load it; pip install it")
-    requirements = here[PLUGIN].requirements()
+    requirements = here[PLUGIN].requirements(**python.markers)
     if (checkout := PACKAGE.parent / "pyproject.toml").is_file():
         # Stacks run the live code of an editable install, which its metadata may lag behind.
         project = tomllib.loads(checkout.read_text(encoding="utf-8")).get("project", {})
         if project.get("name") == PLUGIN:
-            requirements = applicable(project["dependencies"])
+            requirements = applicable(project["dependencies"], **python.markers)
     wanted = {r.name: r for r in requirements if r.name != "torch"}
     for name in _TOOLS:
         if name in here and here[name].from_index:
-            wanted[name] = Requirement(f"{name}=={here[name].version}")
+            # The installed release may not support another Python.
+            wanted[name] = Requirement(
+                f"{name}{'==' if python.is_ours else '<='}{here[name].version}"
+            )
     return list(wanted.values())
 
 
-def resolve_stack(stack: Stack, here: Mapping[str, Distribution], cache: Cache) -> Lock:
+def resolve_stack(
+    stack: Stack, here: Mapping[str, Distribution], cache: Cache, python: Interpreter
+) -> Lock:
     """Resolve a stack as of its date, then add pytest and Hypothesis in the installed versions.
 
     A package is raised past the date only where those or the shared torch require it.
     """
     pinned = {pin.name for pin in stack.pins}
-    own_torch = "torch" in pinned
-    if not own_torch and "torch" not in {*here, *stack.without}:
+    lacks_torch = "torch" not in {*python.installed, *stack.without}
+    own_torch = "torch" in pinned or (lacks_torch and not python.is_ours)
+    if lacks_torch and not own_torch:
         raise BuildError("torch is not installed here, so none can be shared; install or pin it")
     absent = {*stack.without, PLUGIN, *([] if own_torch else ["torch"])}
-    needs = [r for r in plugin_requirements(here) if r.name not in pinned | absent]
+    needs = [r for r in plugin_requirements(here, python) if r.name not in pinned | absent]
     roots = [str(pin.requirement) for pin in stack.pins]
     dated_roots = roots + [r.name for r in needs if r.name not in _TOOLS]
+    dated_roots += ["torch"] if own_torch else []
+    compile_ = partial(_compile, cache, python=python.executable)
     late: list[str] = []
     try:
         try:
-            dated = _compile(cache, dated_roots, absent, date=stack.date)
+            dated = compile_(dated_roots, absent, date=stack.date)
         except NetworkError:
             raise
         except BuildError:
@@ -75,10 +85,13 @@ def resolve_stack(stack: Stack, here: Mapping[str, Distribution], cache: Cache) 
             late = [name for name, day in first.items() if day and stack.date and day > stack.date]
             if not late:
                 raise
-            dated = _compile(cache, dated_roots, absent, date=stack.date, undated=late)
+            dated = compile_(dated_roots, absent, date=stack.date, undated=late)
 
+        if not python.is_ours:  # The last step takes the lowest releases that it may.
+            tools = compile_([str(r) for r in needs if r.name in _TOOLS], absent)
+            needs = [Requirement(tools[r.name]) if r.name in _TOOLS else r for r in needs]
         if not own_torch:
-            shared = closure("torch", here)
+            shared = closure("torch", python.installed)
             needs += [
                 requirement
                 for name, distribution in shared.items()
@@ -93,7 +106,7 @@ def resolve_stack(stack: Stack, here: Mapping[str, Distribution], cache: Cache) 
         ]
         # A URL must be given once, and `floors` has it with its commit.
         extras = [str(pin.requirement) for pin in stack.pins if not pin.requirement.url]
-        lines = _compile(cache, [*floors, *extras, *map(str, needs)], absent, lowest=True)
+        lines = compile_([*floors, *extras, *map(str, needs)], absent, lowest=True)
     except _BadPin:
         raise
     except BuildError as error:
@@ -109,6 +122,7 @@ def resolve_overrides(
     date: datetime.date | None,
     late: Collection[str],
     without: Collection[str],
+    python: str,
 ) -> dict[str, str]:
     """Resolve `pins` over the packages of `base`, and return the lock lines that differ from it.
 
@@ -131,6 +145,7 @@ def resolve_overrides(
                 undated=set(late) - overridden,
                 prefer=current.values(),
                 force=requirements,
+                python=python,
             )
         except BuildError as error:
             if not isinstance(error, NetworkError):
@@ -188,6 +203,7 @@ def _compile(
     requirements: Iterable[str],
     absent: Iterable[str],
     *,
+    python: str,
     date: datetime.date | None = None,
     undated: Iterable[str] = (),
     prefer: Iterable[str] = (),
@@ -212,7 +228,7 @@ def _compile(
         uv.run(
             *("pip", "compile", "wanted.in", "--overrides=forced.in", "--output-file=lock.txt"),
             *("--no-header", "--no-annotate", "--no-sources", "--quiet"),
-            *("--python", sys.executable, *options),
+            *("--python", python, *options),
             cwd=folder,
         )
         lines = (folder / "lock.txt").read_text(encoding="utf-8").splitlines()

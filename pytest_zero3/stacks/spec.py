@@ -51,6 +51,8 @@ class Stack:
     #: The file that defines it, and how a command line names that file unless it is shipped.
     source: str = ""
     file_argument: str | None = None
+    #: A version such as ``3.13``, or an executable's path. None means the running Python.
+    python: str | None = None
 
 
 #: Not resolved at all: the packages of the running interpreter.

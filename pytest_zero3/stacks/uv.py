@@ -90,8 +90,8 @@ def _executable() -> str:
     raise BuildError("stacks are built with uv, which is not installed; run: pip install uv")
 
 
-def run(*args: str | Path, cwd: Path) -> None:
-    """Run uv, and raise `BuildError` if it fails. `cwd` must be a scratch folder."""
+def run(*args: str | Path, cwd: Path) -> str:
+    """Run uv and return its output, or raise `BuildError`. `cwd` must be a scratch folder."""
     environ = {name: value for name, value in os.environ.items() if name not in _DROPPED}
     (cwd / "uv.toml").touch()  # uv looks no further up, where a project of the user's may be
     done = subprocess.run(
@@ -106,7 +106,7 @@ def run(*args: str | Path, cwd: Path) -> None:
         check=False,
     )
     if done.returncode == 0:
-        return
+        return done.stdout
     if refusal := _REFUSED.search(done.stdout):
         raise NetworkError(f"the index {needs_password(refusal[0])}", done.stdout)
     if _OFFLINE.search(done.stdout):

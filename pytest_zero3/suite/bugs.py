@@ -20,7 +20,13 @@ def of_test(name: str) -> list[KnownBug]:
     for key, record in records().items():
         strict = any(matches(pattern, name) for pattern in record["scenarios"])
         if strict or any(matches(pattern, name) for pattern in record.get("may_break", [])):
-            found.append(bug := dataclasses.replace(recorded(key), strict=strict))
+            bug = dataclasses.replace(recorded(key), strict=strict)
+            if undefined := record.get("undefined_on"):
+                found.append(dataclasses.replace(bug, devices=undefined, failure="", strict=False))
+                bug = dataclasses.replace(
+                    bug, devices=[d for d in bug.devices if d not in undefined]
+                )
+            found.append(bug)
             if unmeasured := record.get("maybe_affected"):
                 found.append(dataclasses.replace(bug, affected=unmeasured, strict=False))
     return found

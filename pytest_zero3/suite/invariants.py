@@ -34,6 +34,13 @@ def _like(live: Any, model: Any, device: Any) -> Any:
     return model.to(device)
 
 
+def _back_on_device(case: Case, model: Any) -> Any:
+    """Lightning moves a model to the CPU when ``fit`` ends."""
+    tensors = [*model.parameters(), *model.buffers()]
+    is_there = all(each.device.type == case.world.device.type for each in tensors)
+    return model if is_there else model.to(case.world.device)
+
+
 def _buffers_that_differ(model: Any) -> list[str]:
     """The names of the buffers that each rank has from its own batches, as BatchNorm's are."""
     import torch.distributed as dist
@@ -66,6 +73,7 @@ def check_save(case: Case) -> None:
     assert_same_weights(saved, truth)
     assert_same_weights(snapshot(trained.model), truth)  # saving changed nothing
 
+    _back_on_device(case, trained.model)
     _take_from_rank_0(trained.model, _buffers_that_differ(trained.model))
     live = outputs(trained.model, world.device)
     unsharded = case.new_folder()
@@ -91,12 +99,12 @@ def check_resume(case: Case) -> None:
     AdamW's third step depends on its moments, so equal weights mean that those came back too.
     """
     folder = case.new_folder()
-    model = case.run(folder=folder, resume=False)
+    model = _back_on_device(case, case.run(folder=folder, resume=False))
     own = _buffers_that_differ(model)
     _take_from_rank_0(model, own)
     unbroken = snapshot(model)
     case.world.barrier()
-    model = case.run(folder=folder, resume=True)
+    model = _back_on_device(case, case.run(folder=folder, resume=True))
     _take_from_rank_0(model, own)
     assert_same_weights(snapshot(model), unbroken)
 

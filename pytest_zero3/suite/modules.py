@@ -25,9 +25,11 @@ class Mixed(nn.Module):
         self.head = nn.Linear(5, VOCABULARY, bias=False)
         if tied:
             self.head.weight = self.embed.weight
-        self.register_buffer("scale", torch.rand(5) + 0.5)
-        self.register_buffer("order", torch.randperm(5), persistent=buffers == "mixed")
-        self.register_buffer("mask", torch.rand(5) > 0.3, persistent=buffers == "mixed")
+        # zero.Init moves parameters to the GPU, and leaves these functions' results behind.
+        device, is_saved = self.embed.weight.device, buffers == "mixed"
+        self.register_buffer("scale", torch.rand(5, device=device) + 0.5)
+        self.register_buffer("order", torch.randperm(5, device=device), persistent=is_saved)
+        self.register_buffer("mask", torch.rand(5, device=device) > 0.3, persistent=is_saved)
         if buffers != "mixed":  # not saved, so they must not depend on the seed
             self.order.copy_(torch.arange(5))
             self.mask.fill_(True)

@@ -48,12 +48,12 @@ class Plain(Recipe):
         from pytest_zero3.suite import modules
 
         torch.manual_seed(seed)
-        return getattr(modules, self.name)(**self.options)
+        return case.on_device(lambda: getattr(modules, self.name)(**self.options))
 
     def twin(self, case: Case, seed: int = 0) -> Any:
         model = self.build(case, seed)
         if hasattr(model, "configure_model"):
-            model.configure_model()
+            case.on_device(model.configure_model)
         return model
 
 
@@ -81,12 +81,13 @@ class Pretrained(Recipe):
 
     def build(self, case: Case, seed: int = 0) -> Any:
         cls, folder = self.publish(case, seed)
-        return cls.from_pretrained(folder)
+        return case.load(lambda: cls.from_pretrained(folder))
 
     def load(self, case: Case, saved: Path) -> Any:
         if not (saved / "config.json").exists():
             return super().load(case, saved)
-        return self.publish(case)[0].from_pretrained(str(saved))
+        cls, _ = self.publish(case)
+        return case.load(lambda: cls.from_pretrained(str(saved)))
 
 
 class Adapted(Recipe):

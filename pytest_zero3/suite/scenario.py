@@ -79,6 +79,23 @@ class Case:
         folder.mkdir(exist_ok=True)
         return folder
 
+    def on_device(self, build: Callable[[], Any]) -> Any:
+        """Build a model where the world computes, as ``zero.Init`` does.
+
+        A GPU draws other random numbers than a CPU and rounds otherwise, so a reference that was
+        built elsewhere would not be equal.
+        """
+        device = self.world.device
+        with contextlib.nullcontext() if device.type == "cpu" else device:
+            return build()
+
+    def load(self, from_pretrained: Callable[[], Any]) -> Any:
+        """As `on_device`, but transformers refuses a device while it partitions on loading."""
+        switch = sys.modules.get("transformers.integrations.deepspeed")
+        if self.world.device.type == "cpu" or (switch and switch.is_deepspeed_zero3_enabled()):
+            return from_pretrained()
+        return self.on_device(from_pretrained).to(self.world.device)
+
     def partition_on_load(self, zero: bool) -> None:
         """With ``zero``, have transformers build every later model under ``zero.Init``."""
         from transformers.integrations import HfDeepSpeedConfig

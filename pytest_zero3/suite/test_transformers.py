@@ -121,7 +121,8 @@ def from_pretrained(case: Case, zero: bool, into: str | None = None, **options: 
     assert isinstance(case.recipe, Pretrained)
     cls, folder = case.recipe.publish(case)
     case.partition_on_load(zero)
-    return (getattr(transformers, into) if into else cls).from_pretrained(folder, **options)
+    cls = getattr(transformers, into) if into else cls
+    return case.load(lambda: cls.from_pretrained(folder, **options))
 
 
 def from_files(case: Case, zero: bool, layout: str) -> Any:

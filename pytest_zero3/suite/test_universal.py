@@ -30,8 +30,8 @@ def regroup(case: Case, alone: bool) -> None:
     groups = deepspeed.utils.groups
     for name in [n for n, value in vars(groups).items() if isinstance(value, dist.ProcessGroup)]:
         setattr(groups, name, None)
-    local_rank = 0 if alone else case.world.local_rank
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(size))
+    # LOCAL_RANK stays, as it names this process's GPU.
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
     dist.init_process_group(backend, f"file://{file}", rank=rank, world_size=size)
 
 

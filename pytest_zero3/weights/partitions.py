@@ -98,7 +98,8 @@ def gather(name: str, parameter: Any) -> Tensor:
     _require_in_memory(name, parameter)
     if not parameter.ds_numel:
         return torch.empty(whole_shape(parameter), dtype=part.dtype, device="cpu")
-    device = "cuda" if "nccl" in dist.get_backend(group) else "cpu"
+    # As in "cpu:gloo,cuda:nccl". get_backend() has no answer for a group started without one.
+    device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
     # As bytes, because no backend carries every dtype.
     mine = part.data.to(device).contiguous().view(-1).view(torch.uint8)
     parts = [torch.empty_like(mine) for _ in range(size)]

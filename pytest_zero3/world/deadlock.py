@@ -70,10 +70,9 @@ def stands_still(ranks: Sequence[RankRecord], seconds: float, device: str) -> bo
     """Whether, for so long at once, every rank was finished or waited for another rank."""
     samples = min(_SAMPLES, round(seconds / INTERVAL) + 1)
     # NCCL waits by spinning, outside the call that began the collective, so only counts tell.
-    finished = [record for record in ranks if record.over and device == "cuda"]
     start, end = -math.inf, math.inf
     for record in ranks:
-        spins = any(_is_ahead(record, other) for other in finished)
+        spins = device == "cuda" and any(_is_ahead(record, other) for other in ranks)
         if not (period := _still_period(record, samples, spins)):
             return False
         start, end = max(start, period[0]), min(end, period[1])

@@ -219,10 +219,15 @@ class Job:
         """Kill the finished ranks, and say whether there were any.
 
         That breaks the collective in which the others wait, so they end too and tear their
-        fixtures down.
+        fixtures down. NCCL does not notice, so there the others are told to abort.
         """
         finished = [record for record in self._ranks if record.done and record.status is None]
         self._kill(finished)
+        if finished and self._torchrun.device == "cuda" and not self._rules.is_script:
+            for record in self._ranks:
+                if not (record.over or record.killed):
+                    self._torchrun.send(record.rank, {"kind": "abort"})
+                    record.still_beats = 0
         return bool(finished)
 
     def _wind_down(self, elapsed: float) -> bool:

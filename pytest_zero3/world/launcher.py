@@ -24,6 +24,8 @@ from pytest_zero3.world.torchrun import Torchrun
 
 #: Hosts that may sit idle while a world of another size runs.
 MAX_IDLE_HOSTS = 8
+#: Tests compare float32 results at float32's precision. NVIDIA's images turn TF32 on.
+_NO_TF32 = {"NVIDIA_TF32_OVERRIDE": "0", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
 
 
 class Launcher:
@@ -63,8 +65,15 @@ class Launcher:
                 f"a world of {size} cannot be shared evenly by {nodes} nodes; "
                 f"use a --zero-world-size that is a multiple of {nodes}"
             )
-        gpus = [] if asked == "cpu" else devices.find_gpus()
-        return devices.choose_device(asked, size // nodes, gpus)
+        return devices.choose_device(asked, size // nodes, self._gpus)
+
+    @property
+    def _gpus(self) -> list[devices.Gpu]:
+        return [] if self._settings.device == "cpu" else devices.find_gpus()
+
+    def unused_gpus(self) -> list[str]:
+        """A sentence for each GPU that no world will use."""
+        return devices.passed_over(self._settings.device, self._gpus)
 
     def new_folder(self, name: str) -> Path:
         """Make a folder that every rank sees."""
@@ -156,6 +165,8 @@ class Launcher:
         # keep seeds of their own, as under any torchrun.
         seed = os.environ.get("PYTHONHASHSEED", "")
         env = {"PYTHONHASHSEED": "0"} if setup["session"] and not seed.isdigit() else {}
+        if setup["device"] == "cuda":
+            env |= devices.variables_for(self._gpus) | (_NO_TF32 if setup["session"] else {})
         return Torchrun(size, setup, env, self.new_folder("zero3"), self._followers)
 
     def _run(self, torchrun: Torchrun, order: Order, rules: Rules, output: RankOutput) -> JobResult:
@@ -163,7 +174,8 @@ class Launcher:
             rules = replace(rules, stall=10 * STALL)
         # Hosts hold no GPU, so a lease lasts for one job. Nodes use their first GPUs, unleased.
         leased = torchrun.size if torchrun.device == "cuda" and not self._followers else 0
-        with devices.visible(leased) as variables:
+        gpus = devices.candidates(self._settings.device, self._gpus)
+        with devices.visible(gpus, leased, output.say) as variables:
             order = order.copy()
             order["env"] = order["env"] | variables
             result = Job(torchrun, rules, output).run(order)

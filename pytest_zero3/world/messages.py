@@ -106,9 +106,9 @@ class ScriptOrder(TypedDict):
 
 
 class Signal(TypedDict):
-    """Kill the child, have it print its stacks, or stop another node's torchrun."""
+    """Kill the child, have it print its stacks or abort its groups, or stop a node's torchrun."""
 
-    kind: Literal["kill", "dump", "stop"]
+    kind: Literal["kill", "dump", "abort", "stop"]
 
 
 class Input(TypedDict):

@@ -49,6 +49,10 @@ class RankOutput:
             self._write("".join(f"[rank {rank}] {line}\n" for line in lines))
         return streams and not self._keeps
 
+    def say(self, text: str) -> None:
+        """Print a line of the controller's own."""
+        self._write(f"\nzero3: {text}\n")
+
     def read_line(self) -> str:
         self._free_input()
         try:

@@ -216,3 +216,28 @@ def test_cleaning_spares_the_host_other_files_and_a_cache_in_use(zero3, project,
     assert not root.exists()
     assert torch.exists()
     assert Path("old.toml").exists()
+
+
+def with_python(spec):
+    file = Path(write_stack("other", 'z3-lib = "1.1"'))
+    file.write_text(f'python = "{spec}"\n{file.read_text()}')
+    return str(file)
+
+
+def test_another_python_without_torch_gets_its_own(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    environment = build(with_python("bare/bin/python"), "z3-lib==1.2")
+    assert (environment.versions["z3-lib"], environment.versions["torch"]) == ("1.2", "0.0.1")
+    assert python(environment, "import pytest_zero3, pytest; print('imported')") == "imported"
+
+
+def test_the_running_pythons_version_means_the_running_python():
+    version = f"{sys.version_info.major}.{sys.version_info.minor}"
+    assert build(with_python(version)).versions["torch"] == build().versions["torch"]
+
+
+def test_a_python_that_is_not_here_is_named_with_the_fix():
+    with pytest.raises(
+        BuildError, match=r"other\.toml: python: there is no Python 3\.99 here; put"
+    ):
+        build(with_python("3.99"))

@@ -112,3 +112,23 @@ def test_a_bare_word_is_a_package_and_a_path_is_a_checkout(tmp_path, monkeypatch
         Override.parse("peft=0.15.1")
     with pytest.raises(Zero3Error, match="name the package too"):
         Override.parse("git+https://example.invalid/peft")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [('"3.13"', "3.13"), ("3.10", "3.10"), ('"Python 3.12.4"', "3.12.4")]
+)
+def test_a_stack_may_choose_its_python(tmp_path, typed, meant):
+    (file := tmp_path / "mine.toml").write_text(
+        f'python = {typed}\n[stacks.a]\n[stacks.b]\npython = "env/python"'
+    )
+    assert [stack.python for stack in files.load(str(file))] == [
+        meant,
+        str(tmp_path / "env" / "python"),
+    ]
+
+
+@pytest.mark.parametrize("typed", ['["3.10", "3.13"]', '">=3.10"', "3", "true"])
+def test_a_python_that_is_not_one_version_is_refused(tmp_path, typed):
+    (file := tmp_path / "mine.toml").write_text(f"python = {typed}")
+    with pytest.raises(Zero3Error, match="python: write one version"):
+        files.load(str(file))

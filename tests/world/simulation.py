@@ -62,6 +62,7 @@ class Rank:
     waiting_threads: list = field(default_factory=list)
     paused: bool = False
     dead: bool = False
+    aborted: bool = False
     next_beat: float = INTERVAL
     last_arrival: float = 0.0
     sent: int = 0
@@ -69,9 +70,9 @@ class Rank:
 
 class World:
     broken = None
-    device = "cpu"
 
-    def __init__(self, item, scripts):
+    def __init__(self, item, scripts, device):
+        self.device = device
         self.size, self.now = len(scripts), 0.0
         self._item = item
         self._ranks = [Rank(number, script) for number, script in enumerate(scripts)]
@@ -82,6 +83,7 @@ class World:
     def send(self, rank, message):
         if message["kind"] == "kill":
             self._kills.append((self.now + self._ranks[rank].script.delays[0], self._ranks[rank]))
+        self._ranks[rank].aborted |= message["kind"] == "abort"
 
     def poll(self, timeout):
         self.now += TICK
@@ -95,7 +97,7 @@ class World:
                 rank.next_beat = self.now + INTERVAL
                 state = {"stack": rank.stack, "collective": rank.collective, "timeout": None}
                 state |= {"threads": [*rank.threads], "waiting_threads": [*rank.waiting_threads]}
-                self._tell(rank, "beat", **state, cpu=0.0)
+                self._tell(rank, "beat", **state, cpu=self.now if self.device == "cuda" else 0.0)
         heard = []
         while self._in_flight and self._in_flight[0][0] <= self.now:
             heard.append(heapq.heappop(self._in_flight)[2:])
@@ -136,11 +138,11 @@ class World:
             yield
 
     def _collective(self, rank, step):
-        """False where a member died without entering it."""
+        """False where a member died without entering it. NCCL has to be told that."""
         rank.counts[step.group] += 1
         number, members = rank.counts[step.group], [self._ranks[n] for n in step.group]
         while absent := [each for each in members if each.counts[step.group] < number]:
-            if any(each.dead for each in absent):
+            if rank.aborted if self.device == "cuda" else any(each.dead for each in absent):
                 return False
             yield
         return True
@@ -163,7 +165,7 @@ class World:
                 self._running.append((rank, self._thread(rank, step)))
                 continue
             if step.kind == "collective":
-                rank.collective = "barrier"
+                rank.collective = None if self.device == "cuda" else "barrier"  # NCCL spins later.
                 if not (yield from self._collective(rank, step)):
                     ending = "echo"
                     break
@@ -188,9 +190,9 @@ class Outcome:
     seconds: float
 
 
-def run(item, scripts):
+def run(item, scripts, device="cpu"):
     """What `Job` and `Merger` make of these scripts, one for each rank."""
-    world = World(item, scripts)
+    world = World(item, scripts, device)
     has_known_bug = any(script.ending == "known" for script in scripts)
     rules = Rules(DEADLINE, expects_failures=has_known_bug)
     result = Job(world, rules, RankOutput(), lambda: world.now).run({"kind": "test"})

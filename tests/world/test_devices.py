@@ -1,6 +1,5 @@
-"""Selection and leasing, against described GPUs; and the CUDA path, where there are real ones."""
+"""Selection and leasing, against described GPUs."""
 
-import os
 import subprocess
 import sys
 import threading
@@ -8,9 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_zero3 import Zero3Error, assert_same_weights
-from pytest_zero3.patching.apply import shims_in_force
-from pytest_zero3.world.devices import Gpu, choose_device, find_gpus, lease, name_gpus
+from pytest_zero3 import Zero3Error
+from pytest_zero3.world.devices import Gpu, choose_device, lease, name_gpus
 from pytest_zero3.world.worker.forking import cuda_problem
 
 THREE = name_gpus(["a", "b", "c"], None)
@@ -83,26 +81,3 @@ def test_hosts_fork_only_where_a_child_can_use_cuda(monkeypatch, started, bad_fo
     native = SimpleNamespace(_cuda_getDeviceCount=lambda: count)
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda, _C=native))
     assert (cuda_problem("cuda") is None) == forks
-
-
-@pytest.mark.gpu
-@pytest.mark.zero(world_size=[1, 2])
-@pytest.mark.skipif(not find_gpus(), reason="needs a GPU")
-def test_each_rank_has_a_gpu_of_its_own(zero_world):
-    import torch
-
-    if zero_world.device.type != "cuda":
-        pytest.skip(f"needs {zero_world.size} GPUs")
-    assert torch.distributed.get_backend() == "nccl"
-    assert len(os.environ["CUDA_VISIBLE_DEVICES"].split(",")) == zero_world.size
-    uuids = [None] * zero_world.size
-    own = torch.cuda.get_device_properties(torch.cuda.current_device()).uuid
-    torch.distributed.all_gather_object(uuids, str(own))
-    assert len(set(uuids)) == zero_world.size
-    engine = zero_world.initialize(torch.nn.Linear(7, 5))
-    assert engine.device == zero_world.device
-    zero_world.train(engine)
-    engine.save_16bit_model(str(zero_world.tmp_path))
-    zero_world.barrier()
-    assert_same_weights(zero_world.tmp_path, engine)
-    assert shims_in_force().keys() <= {"no-empty-parameter-group"}

@@ -33,7 +33,7 @@ class Perturbed(Pretrained):
 
     def build(self, case: Case, seed: int = 0) -> Any:
         cls, folder = self.publish(case, seed)
-        return _from_pretrained(cls, folder)
+        return case.load(lambda: _from_pretrained(cls, folder))
 
 
 def _from_pretrained(cls: Any, folder: Any, **options: Any) -> Any:
@@ -48,9 +48,14 @@ def _from_pretrained(cls: Any, folder: Any, **options: Any) -> Any:
 def _plain(case: Case) -> Any:
     """The model as it loads without ZeRO. A few do not load all that they save."""
     assert isinstance(case.recipe, Pretrained)
-    model, report = _from_pretrained(*case.recipe.publish(case), output_loading_info=True)
-    assert not report["missing_keys"], "it does not load its own save"
-    return model
+    cls, folder = case.recipe.publish(case)
+
+    def whole() -> Any:
+        model, report = _from_pretrained(cls, folder, output_loading_info=True)
+        assert not report["missing_keys"], "it does not load its own save"
+        return model
+
+    return case.load(whole)
 
 
 def load(case: Case) -> Any:

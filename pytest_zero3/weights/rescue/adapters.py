@@ -29,7 +29,7 @@ from pytest_zero3.weights.peft_names import (
 )
 from pytest_zero3.weights.recovery import is_anothers
 from pytest_zero3.weights.rescue.beside import ADAPTER_CONFIG, Beside, Config
-from pytest_zero3.weights.rescue.plan import Entries, Entry, Export, Plan
+from pytest_zero3.weights.rescue.plan import Entries, Entry, Export, FolderPlan
 from pytest_zero3.weights.rescue.source import Source, under
 
 _FILE = "adapter_model.safetensors"
@@ -50,12 +50,12 @@ def plan_adapters(
     source: Source,
     base: Mapping[str, Any] | None,
     notes: list[str],
-) -> Plan:
+) -> FolderPlan:
     entries, outside = _inside_peft_model(entries)
     configs = _configs(entries, beside, source)
     run = _Run(entries, source, list(configs), base, notes)
     kinds = " and ".join(dict.fromkeys(str(each.values["peft_type"]) for each in configs.values()))
-    plan = Plan("", lambda out: f"PeftModel.from_pretrained(base_model, {str(out)!r})")
+    plan = FolderPlan("", lambda out: f"PeftModel.from_pretrained(base_model, {str(out)!r})")
     plan.files = beside.companions()
     tensors = {name: run.adapter(name, config) for name, config in configs.items()}
     for name in [name for name in tensors if not tensors[name]]:

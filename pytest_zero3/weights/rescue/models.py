@@ -19,7 +19,7 @@ from pytest_zero3.weights.loading.models import has_remote_code, model_classes, 
 from pytest_zero3.weights.loading.renaming import Renaming, Route
 from pytest_zero3.weights.names import INPUT_EMBEDDING, OUTPUT_EMBEDDING
 from pytest_zero3.weights.rescue.beside import MODEL_CONFIG, Beside, Config
-from pytest_zero3.weights.rescue.plan import Entries, Entry, Export, Plan
+from pytest_zero3.weights.rescue.plan import Entries, Entry, Export, FolderPlan
 from pytest_zero3.weights.rescue.source import under
 from pytest_zero3.weights.streaming import same_bits
 
@@ -27,14 +27,16 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def plan_plain(entries: Entries) -> Plan:
+def plan_plain(entries: Entries) -> FolderPlan:
     """Every name of a tied weight is kept, as a strict ``load_state_dict`` wants them all."""
     file = Path("model.safetensors")
     call = "model.load_state_dict(safetensors.torch.load_file({!r}))"
-    return Plan("a state dict", lambda out: call.format(str(out / file)), [Export(file, entries)])
+    return FolderPlan(
+        "a state dict", lambda out: call.format(str(out / file)), [Export(file, entries)]
+    )
 
 
-def plan_model(entries: Entries, beside: Beside, quick: bool, notes: list[str]) -> Plan:
+def plan_model(entries: Entries, beside: Beside, quick: bool, notes: list[str]) -> FolderPlan:
     assert beside.model is not None
     config = _with_dtype(beside.model.values, _main_dtype(entries))
     other: Entries = {}
@@ -57,7 +59,7 @@ def plan_model(entries: Entries, beside: Beside, quick: bool, notes: list[str]) 
     stem = "model" if "model_type" in config else "diffusion_pytorch_model"
     files = beside.companions() | {Path(MODEL_CONFIG): Config(beside.model.path, config).text()}
     export = Export(Path(f"{stem}.safetensors"), entries, config)
-    plan = Plan(name, lambda out: f"{name}.from_pretrained({str(out)!r})", [export], files)
+    plan = FolderPlan(name, lambda out: f"{name}.from_pretrained({str(out)!r})", [export], files)
     plan.add_other(other, notes)
     return plan
 

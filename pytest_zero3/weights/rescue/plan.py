@@ -70,7 +70,7 @@ class Export:
 
 
 @dataclass
-class Plan:
+class FolderPlan:
     #: In a few words, such as ``a LORA adapter``.
     what: str
     #: Gives the Python call that loads it from a folder.

@@ -22,7 +22,7 @@ from pytest_zero3.weights.rescue.beside import gather
 from pytest_zero3.weights.rescue.checksums import failed_checksums
 from pytest_zero3.weights.rescue.draft import draft, require_free
 from pytest_zero3.weights.rescue.models import plan_model, plan_plain
-from pytest_zero3.weights.rescue.plan import Export, Plan
+from pytest_zero3.weights.rescue.plan import Export, FolderPlan
 from pytest_zero3.weights.rescue.source import Source, locate, under
 from pytest_zero3.weights.rescue.writing import Writer, size_of
 
@@ -50,7 +50,7 @@ class Request:
 @dataclass
 class Rescued:
     source: Path
-    plan: Plan
+    plan: FolderPlan
     #: What the user should know before relying on it.
     notes: list[str] = field(default_factory=list)
     #: The configs that were used.

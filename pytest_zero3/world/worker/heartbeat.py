@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from pytest_zero3 import patching
@@ -40,9 +41,11 @@ def _shortest_timeout() -> float | None:
 class Heartbeat(threading.Thread):
     """Watches the thread that made it, from `start` until `end` or the process's death."""
 
-    def __init__(self, host: Channel) -> None:
+    def __init__(self, host: Channel, also: Callable[[], None] = lambda: None) -> None:
+        """``also`` is called after each beat."""
         super().__init__(name="pytest-zero3 heartbeat", daemon=True)
         self._host = host
+        self._also = also
         self._subject = threading.get_ident()
         self._ending = threading.Event()
         self._scratch = waits.scratch_file()
@@ -52,6 +55,7 @@ class Heartbeat(threading.Thread):
         while not self._ending.wait(INTERVAL):
             if not self._beat():
                 kill_group(os.getpid())
+            self._also()
 
     def _beat(self) -> bool:
         now, stacks = clock(), waits.read_stacks(self._scratch)

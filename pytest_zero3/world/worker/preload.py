@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib import import_module
+
+from pytest_zero3.world.worker import forking
 
 #: Only these libraries are imported ahead. A test's own modules stay its own.
 _AHEAD = {
@@ -32,6 +35,8 @@ _AHEAD = {
     "numpy": [],
 }
 _LEARNED = {*_AHEAD, "multiprocessing", "concurrent", "encodings"}
+#: The modules that this host will not try again.
+_passed_over: set[str] = set()
 
 
 def modules_for(libraries: Iterable[str]) -> list[str]:
@@ -51,16 +56,62 @@ def _fill_caches() -> None:
             look_up("gpt2")
 
 
-def preload(modules: Iterable[str]) -> None:
-    """Import what can be imported. A test that needs the rest meets the error itself."""
+class _StartsCuda(BaseException):
+    """Not an ``Exception``, which a library might take to mean that there is no GPU."""
+
+
+def _try_imports(modules: list[str]) -> Iterator[str]:
+    """Import the modules, and yield those that would start CUDA. It spoils this process."""
+
+    def refuse() -> None:
+        raise _StartsCuda
+
+    vars(import_module("torch.cuda"))["_lazy_init"] = refuse
+    for name in modules:
+        try:
+            _import([name])
+        except _StartsCuda:
+            yield name
+
+
+def _starting_cuda(modules: list[str]) -> list[str]:
+    """Those that would start CUDA, as bitsandbytes does. A child finds out, and is thrown away."""
+    reader, writer = os.pipe()
+    if not (pid := forking.fork()):
+        try:
+            with open(writer, "w") as pipe:
+                pipe.write(" ".join(_try_imports(modules)))
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader) as pipe:
+        found = pipe.read().split()
+    os.waitpid(pid, 0)
+    return found
+
+
+def _import(modules: Iterable[str]) -> None:
+    for name in modules:
+        if name not in sys.modules:
+            with contextlib.suppress(Exception):
+                import_module(name)
+
+
+def preload(modules: Iterable[str], *, keep_cuda_off: bool = False) -> None:
+    """Import what can be imported. A test that needs the rest meets the error itself.
+
+    With ``keep_cuda_off``, what would start CUDA is left to the children, so that they can use it.
+    """
     # Importing makes a million objects and next to no garbage, so collecting is wasted time.
     gc.disable()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for name in modules:
-            if name not in sys.modules:
-                with contextlib.suppress(Exception):
-                    import_module(name)
+        wanted = [name for name in modules if name not in sys.modules and name not in _passed_over]
+        if keep_cuda_off and wanted:
+            _import(["torch"])
+            _passed_over.update(_starting_cuda(wanted))
+        _import(name for name in wanted if name not in _passed_over)
+        _passed_over.update(name for name in wanted if name not in sys.modules)
         _fill_caches()
     # DeepSpeed collects garbage many times per engine. Frozen objects are not walked, which also
     # keeps their pages shared with the host.

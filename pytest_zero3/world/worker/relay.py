@@ -17,10 +17,11 @@ from pytest_zero3 import patching
 from pytest_zero3.world.messages import NEEDS_RECEIPT, Order, Setup
 from pytest_zero3.world.processes import die_with_parent, kill_group
 from pytest_zero3.world.wire import SOCKETS_VARIABLE, Channel, clock
-from pytest_zero3.world.worker import forking
+from pytest_zero3.world.worker import aborting, forking
 
 #: Makes a child print every thread's stack. Nothing else uses it, and by default it is ignored.
 _DUMP_SIGNAL = signal.SIGURG
+_SIGNALS = {"kill": signal.SIGKILL, "dump": _DUMP_SIGNAL, "abort": aborting.SIGNAL}
 _PIPE_SIZE = 1 << 20
 
 
@@ -133,9 +134,9 @@ class Relay:
             orders.append({"kind": "kill"})
         while orders:
             order = orders.popleft()
-            if order["kind"] in ("kill", "dump"):
+            if order["kind"] in _SIGNALS:
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL if order["kind"] == "kill" else _DUMP_SIGNAL)
+                    os.kill(pid, _SIGNALS[order["kind"]])
             else:
                 self._child.send(order)
 
