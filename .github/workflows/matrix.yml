@@ -75,7 +75,9 @@ jobs:
       - if: ${{ !cancelled() }}
         run: .venv/bin/python docs/support.py sweeps.json && cat docs/support.md >> "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}
-        run: TEST_ALL=1 .venv/bin/python -m pytest tests/weights/test_architectures.py tests/tiny
+        run: |
+          TEST_ALL=1 .venv/bin/python -m pytest tests/weights/test_architectures.py tests/tiny \
+            tests/suite/test_rescue_and_guard.py
 
   grid:
     needs: run
