@@ -187,6 +187,12 @@ def test_a_config_from_a_windows_editor_is_written_so_that_it_loads(
     assert PeftConfig.from_pretrained(out).r == 4
 
 
+def test_a_scaling_that_is_no_number_is_refused(made, rescue, tmp_path):
+    folder = made.copy("trainer-lora/checkpoint-2", tmp_path)
+    rewrite(folder / "adapter_config.json", lambda config: config.update(lora_alpha="8"))
+    assert "lora_alpha is '8'; write a number" in rescue(folder, status=2)
+
+
 def test_another_runs_config_is_refused(made, rescue, tmp_path):
     lora(r=8).peft_config["default"].save_pretrained(tmp_path)
     said = rescue(made / "trainer-lora", "--config", tmp_path, status=1)

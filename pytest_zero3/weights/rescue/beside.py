@@ -43,6 +43,9 @@ class Beside:
     def add(self, file: Path, name: str, *, is_given: bool) -> None:
         config = Config(file, json_object(file))
         if "peft_type" in config.values:
+            for key in ("r", "lora_alpha", "lora_dropout"):
+                if not isinstance(value := config.values.get(key, 0), int | float):
+                    raise refuse(file, f"{key} is {value!r:.80}; write a number, without quotes")
             self.adapters.setdefault(name, config)
         elif "model_type" in config.values or "_class_name" in config.values:
             self.model = self.model or config
