@@ -5,6 +5,11 @@ inputs:
   with:
     description: Requirements or checkouts to lay over the stack, separated by spaces.
     default: .
+  against:
+    description: >-
+      The revision to judge the checkout against. On a pull request the default is its base, where
+      `with` is the default too. `none` runs the checkout alone.
+    default: ""
   stack:
     description: The stacks to run, separated by spaces. The default is `current`, or all of `file`.
     default: ""
@@ -46,11 +51,18 @@ runs:
         # In a container or on a self-hosted runner, this Python cannot find its library by itself.
         export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         echo "libraries=$LD_LIBRARY_PATH" >> "$GITHUB_OUTPUT"
-        folder=$(mktemp -d "$RUNNER_TEMP/zero3.XXXXXX")
-        echo "folder=$folder" >> "$GITHUB_OUTPUT"
-        bash "$GITHUB_ACTION_PATH/.github/scripts/install.sh" "$folder/venv"
+        echo "folder=$(mktemp -d "$RUNNER_TEMP/zero3.XXXXXX")" >> "$GITHUB_OUTPUT"
+        # Cached stacks link to this environment, so its path must be the same in every run.
+        bash "$GITHUB_ACTION_PATH/.github/scripts/install.sh" "$RUNNER_TEMP/zero3-venv"
+    - uses: actions/cache@v5
+      with:
+        path: ${{ runner.temp }}/zero3-cache
+        key: zero3-${{ runner.os }}-${{ steps.python.outputs.python-version }}-${{ inputs.torch-version }}-${{ github.job }}-${{ strategy.job-index }}-${{ github.event.pull_request.base.sha || github.sha }}
+        restore-keys: zero3-${{ runner.os }}-${{ steps.python.outputs.python-version }}-${{ inputs.torch-version }}-${{ github.job }}-${{ strategy.job-index }}-
     - shell: bash
       env:
+        ZERO3_CACHE_DIR: ${{ runner.temp }}/zero3-cache
+        INPUT_AGAINST: ${{ inputs.against != 'none' && (inputs.against || (inputs.with == '.' && github.event.pull_request.base.sha)) || '' }}
         FOLDER: ${{ steps.install.outputs.folder }}
         LD_LIBRARY_PATH: ${{ steps.install.outputs.libraries }}
         INPUT_FILE: ${{ inputs.file }}
@@ -58,7 +70,11 @@ runs:
         INPUT_WITH: ${{ inputs.with }}
         INPUT_PYTEST_ARGS: ${{ inputs.pytest-args }}
       run: |
-        "$FOLDER/venv/bin/python" "$GITHUB_ACTION_PATH/.github/scripts/from_inputs.py" \
+        # actions/checkout fetches one commit unless it is told otherwise.
+        if [ -n "$INPUT_AGAINST" ] && [ "$(git rev-parse --is-shallow-repository)" = true ]; then
+          git fetch --quiet --unshallow origin "$(git rev-parse HEAD)"
+        fi
+        "$RUNNER_TEMP/zero3-venv/bin/python" "$GITHUB_ACTION_PATH/.github/scripts/from_inputs.py" \
           matrix "$FOLDER/results"
     - if: ${{ !cancelled() && inputs.artifact != '' && steps.install.outcome == 'success' }}
       uses: actions/upload-artifact@v6

@@ -13,6 +13,8 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
+import shutil
 import subprocess
 import sys
 import venv
@@ -31,14 +33,31 @@ def run(*command: object) -> None:
         sys.exit(status)
 
 
+def install_cpu_torch(pip: list[object]) -> bool:
+    """Try pip's own index for torch without CUDA, and then PyTorch's. Says whether one had it."""
+    (wanted,) = re.findall(r"^torch==\S+", (ROOT / INPUTS[0]).read_text(), re.MULTILINE)
+    print(f"There is no GPU, so first comes the CPU build of {wanted}, about 0.2 GB.", flush=True)
+    command = [*map(str, pip), "--no-deps", f"{wanted}+cpu"]
+    sources = [], ["--index-url=https://download.pytorch.org/whl/cpu", "--retries=1"]
+    return any(
+        not subprocess.run(command + each, capture_output=True).returncode for each in sources
+    )
+
+
 def set_up() -> Path:
     python, stamp = VENV / "bin" / "python", VENV / "installed"
     content = b"".join((ROOT / name).read_bytes() for name in INPUTS)
     digest = hashlib.sha256(content + os.fsencode(ROOT)).hexdigest()
     if not (python.exists() and stamp.exists() and stamp.read_text() == digest):
-        print(f"Installing into {VENV}, which takes a few minutes the first time.", flush=True)
+        print(
+            f"Installing requirements-dev.txt into {VENV}, which takes a few minutes.", flush=True
+        )
         venv.create(VENV, with_pip=True, symlinks=True)
         install = "install", "--quiet", "--no-compile"
+        if not shutil.which("nvidia-smi") and install_cpu_torch([python, "-m", "pip", *install]):
+            print("Now come DeepSpeed and the other libraries, about 0.3 GB.", flush=True)
+        else:
+            print("Now come the libraries, with PyPI's torch: about 3 GB on Linux.", flush=True)
         run(python, "-m", "pip", *install, "-r", "requirements-dev.txt", "-e", ".")
         # pip would compile on one core. A few packages ship files for other Pythons, which fail.
         subprocess.call([python, "-m", "compileall", "-qq", "-j0", VENV / "lib"])

@@ -51,7 +51,7 @@ class KnownBug:
             where.stage in self.stages
             and where.device in self.devices
             and self.min_world_size <= where.size <= (self.max_world_size or where.size)
-            and all(map(libraries.satisfied, self.affected))
+            and all(map(libraries.may_be_satisfied, self.affected))
         )
 
     def explains(self, error_type: str, message: str) -> bool:
@@ -61,9 +61,13 @@ class KnownBug:
     def may_be_fixed(self) -> bool:
         """Whether something newer is installed than any release that it was seen on.
 
-        So is a pre-release, which may be from before or after the fix.
+        So is a pre-release or a checkout, which may be from before or after the fix. That holds for
+        any library under test, as one can work around another's bug.
         """
-        return any(map(libraries.is_prerelease, self.affected)) or any(
+        is_unreleased = libraries.any_is_unreleased() or any(
+            map(libraries.is_prerelease, self.affected)
+        )
+        return is_unreleased or any(
             (found := libraries.version(name)) and Version(Version(found).public) > Version(seen)
             for name, seen in self.last_seen.items()
         )

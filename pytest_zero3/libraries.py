@@ -28,9 +28,29 @@ def installed() -> dict[str, str]:
 
 def satisfied(requirement: str) -> bool:
     wanted = Requirement(requirement)
-    found = version(wanted.name)
+    return (found := version(wanted.name)) is not None and _allows(wanted, found)
+
+
+def may_be_satisfied(requirement: str) -> bool:
+    """Also true for a pre-release next to a release that would satisfy it.
+
+    A project numbers its main branch after the last release, whatever the next will be called: the
+    code of 0.15.0 was once 0.14.1.dev0, and later became 0.15.1.dev0.
+    """
+    wanted = Requirement(requirement)
+    if satisfied(requirement) or not is_prerelease(requirement):
+        return satisfied(requirement)
+    major, minor, patch = (*Version(version(wanted.name) or "").release, 0, 0)[:3]
+    if patch:
+        near = [(minor, patch - 1), (minor, patch), (minor + 1, 0)]
+    else:
+        near = [(minor, 0), *([(minor - 1, 0)] if minor else [])]
+    return any(_allows(wanted, f"{major}.{second}.{third}") for second, third in near)
+
+
+def _allows(wanted: Requirement, found: str) -> bool:
     # By PEP 440, 5.0.0rc1 is neither <5 nor >=5. Here it is below, as it came before.
-    return found is not None and all(
+    return all(
         Version(found) < Version(each.version)
         if each.operator == "<"
         else each.contains(found, prereleases=True)
@@ -42,6 +62,20 @@ def is_prerelease(requirement: str) -> bool:
     """Whether the package that it names is installed from a commit or a release candidate."""
     found = version(Requirement(requirement).name)
     return found is not None and Version(found).is_prerelease
+
+
+def any_is_unreleased() -> bool:
+    """Whether any of the libraries under test is a pre-release, or comes from a folder or a URL."""
+    names = [name for name in installed() if name != "torch"]
+    return any(is_prerelease(name) or _has_own_source(name) for name in names)
+
+
+@cache
+def _has_own_source(name: str) -> bool:
+    try:
+        return metadata.distribution(name).read_text("direct_url.json") is not None
+    except metadata.PackageNotFoundError:
+        return False
 
 
 def lack(requirement: str) -> str | None:

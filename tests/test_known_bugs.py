@@ -1,6 +1,8 @@
 import pytest
 
 from pytest_zero3 import KnownBug, libraries
+from pytest_zero3.known_bugs import Where
+from pytest_zero3.plugin import bug_summary
 from tests.sessions import Session
 
 TESTS = """
@@ -67,8 +69,8 @@ def test_only_the_known_failure_on_the_affected_versions_is_expected(session):
 
 
 def test_the_summary_and_the_report_say_what_to_do(session):
-    assert "present: title of present\n  advice for present" in session.output
-    assert "gone: fixed in these versions" in session.output
+    lines = ["  crash   title of present. Do: advice for present", "  fixed   title of gone."]
+    assert "\n".join([f"deepspeed {libraries.version('deepspeed')}", *lines]) in session.output
     statuses = {bug["id"]: bug["status"] for bug in session.report["known_bugs"]}
     assert statuses == {"present": "present", "gone": "fixed"}
     assert session["test_fails_as_known"]["failure"]["type"] == "ValueError"
@@ -87,3 +89,36 @@ def test_a_prerelease_comes_before_its_release_and_may_have_the_fix(monkeypatch,
     monkeypatch.setattr(libraries, "version", lambda name: found)
     assert (libraries.satisfied("a>=5,<5.3"), libraries.satisfied("a>=5.3")) == (True, False)
     assert KnownBug(id="", title="", advice="", affected=["a<5.3"], failure="").may_be_fixed()
+
+
+@pytest.mark.parametrize(
+    ("found", "is_near"),
+    [
+        ("0.14.1.dev0", True),
+        ("0.15.1.dev0", True),
+        ("0.15.0rc1", True),
+        ("0.15.2.dev0", False),
+        ("0.15.1", False),
+    ],
+)
+def test_a_development_version_may_have_the_bugs_of_its_neighbours(monkeypatch, found, is_near):
+    monkeypatch.setattr(libraries, "version", lambda name: found)
+    bug = KnownBug(id="", title="", advice="", affected=["a==0.15.0"], failure="")
+    assert bug.applies(Where("", 3, 2, "cpu")) == is_near
+
+
+def test_a_checkout_of_any_library_may_fix_any_bug(monkeypatch):
+    bug = KnownBug(id="", title="", advice="", affected=["deepspeed"], failure="")
+    assert not bug.may_be_fixed()
+    monkeypatch.setattr(libraries, "_has_own_source", lambda name: name == "peft")
+    assert bug.may_be_fixed()
+
+
+def test_bugs_are_grouped_by_library_with_silent_losses_first():
+    def bug(title, library, effect):
+        return {"title": title, "advice": "x", "library": library, "effect": effect}
+
+    bugs = [bug("A", "trl", "crash"), bug("B", "peft", "hang"), bug("C", "peft", "silent")]
+    lines = [line.split()[:2] for line, _ in bug_summary.lines(bugs, 80, is_verbose=False)]
+    peft, trl = ([name, libraries.version(name)] for name in ("peft", "trl"))
+    assert lines == [peft, ["silent", "C."], ["hang", "B."], trl, ["crash", "A."]]

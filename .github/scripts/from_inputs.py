@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_zero3.cli import main
 
-OPTIONS = {"matrix": [], "bisect": ["good", "bad", "repo", "repeat"]}
+OPTIONS = {"matrix": ["against"], "bisect": ["good", "bad", "repo", "repeat"]}
 OUTPUTS = {
     "matrix": {"json": "results.json", "markdown": "summary.md", "html": "grid.html"},
     "bisect": {"json": "result.json", "markdown": "summary.md", "log": "log.jsonl"},

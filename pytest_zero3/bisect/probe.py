@@ -15,8 +15,6 @@ from pytest_zero3.bisect.repository import Commit, Repository
 from pytest_zero3.bisect.subjects import Subject
 from pytest_zero3.bisect.verdict import Observation
 from pytest_zero3.output.console import Console
-from pytest_zero3.stacks import wheels
-from pytest_zero3.stacks.cache import digest
 from pytest_zero3.stacks.environment import Builder, Environment
 from pytest_zero3.stacks.spec import BuildError, Override, Stack
 
@@ -70,17 +68,8 @@ class Prober:
             raise type(error)(cause, error.log) from None
 
     def _wheel(self, commit: Commit) -> Path:
-        repository = self._repository
-        assert repository
-
-        def fetch(folder: Path) -> Path:
-            self._console.status("building")
-            project = repository.check_out(commit.sha, folder) / repository.prefix
-            if not any((project / name).is_file() for name in wheels.PROJECT_FILES):
-                raise BuildError(f"it has no {repository.prefix / 'pyproject.toml'} or setup.py")
-            return project
-
-        wheel = wheels.build(digest(commit.sha, repository.prefix), fetch, self._builder.cache)
+        assert self._repository
+        wheel = self._repository.wheel(commit, self._builder.cache, self._console)
         if (name := parse_wheel_filename(wheel.name)[0]) != self._package:
             raise BuildError(f"it builds {name}, not {self._package}")
         return wheel

@@ -12,9 +12,12 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.output.console import Console
 from pytest_zero3.output.text import plain
+from pytest_zero3.stacks import wheels
 from pytest_zero3.stacks.cache import Cache, digest
 from pytest_zero3.stacks.git import GitError, git
+from pytest_zero3.stacks.spec import BuildError
 
 _MERGED = re.compile(r"^Merge pull request #(\d+)")
 _SQUASHED = re.compile(r"\(#(\d+)\)\s*$")
@@ -36,7 +39,10 @@ class Commit:
 
 
 class Repository:
-    def __init__(self, location: str, cache: Cache, subdirectory: str | None = None) -> None:
+    def __init__(
+        self, location: str, cache: Cache, subdirectory: str | None = None, option: str = "--repo"
+    ) -> None:
+        """``option`` is the one by which the user named it."""
         self.location = plain(location)
         path = Path(location).expanduser()
         try:
@@ -45,18 +51,18 @@ class Repository:
             elif re.match(r"[\w+]+://|[\w.-]+@[\w.-]+:", location):
                 self._folder = _download(location, cache)
             else:
-                raise Zero3Error(f"--repo {self.location}: no such folder; give a clone or a URL")
+                raise Zero3Error(f"{option} {self.location}: no such folder; give a clone or a URL")
             self._objects = self._folder / self._git("rev-parse", "--git-common-dir")
             #: Where the project is in the repository, which `location` may already point into.
             self.prefix = Path(self._git("rev-parse", "--show-prefix"), subdirectory or "")
         except GitError as error:
-            raise Zero3Error(f"--repo {self.location}: {plain(str(error))}") from None
+            raise Zero3Error(f"{option} {self.location}: {plain(str(error))}") from None
         if self.prefix.is_absolute() or ".." in self.prefix.parts:
             raise Zero3Error(f"--subdirectory {subdirectory}: give a path below the repository")
         if self._git("rev-parse", "--is-shallow-repository") == "true":
-            raise Zero3Error(f"--repo {self.location} is shallow; run: git fetch --unshallow")
+            raise Zero3Error(f"{option} {self.location} is shallow; run: git fetch --unshallow")
         if self._try("config", "--get-regexp", r"remote\..*\.promisor"):
-            raise Zero3Error(f"--repo {self.location} is a partial clone; give its URL instead")
+            raise Zero3Error(f"{option} {self.location} is a partial clone; give its URL instead")
 
     def _git(self, *args: str) -> str:
         return git(self._folder, *args)
@@ -150,6 +156,18 @@ class Repository:
             if match := re.search(r"[/@]github\.com[:/]([\w.-]+/[\w.-]+?)(?:\.git)?/?$", url):
                 return f"https://github.com/{match[1]}"
         return None
+
+    def wheel(self, commit: Commit, cache: Cache, console: Console) -> Path:
+        """Build the project as it was at a commit."""
+
+        def fetch(folder: Path) -> Path:
+            console.status("building")
+            project = self.check_out(commit.sha, folder) / self.prefix
+            if not any((project / name).is_file() for name in wheels.PROJECT_FILES):
+                raise BuildError(f"it has no {self.prefix / 'pyproject.toml'} or setup.py")
+            return project
+
+        return wheels.build(digest(commit.sha, self.prefix), fetch, cache)
 
     def check_out(self, sha: str, folder: Path) -> Path:
         """Check a commit out as a clone, since some projects read their version from tags."""

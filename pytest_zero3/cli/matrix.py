@@ -9,12 +9,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_zero3.change import render as change_render
+from pytest_zero3.change.sides import Change, Judge
 from pytest_zero3.cli.options import add_with_option
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.matrix import markdown, page, picture, results, terminal
 from pytest_zero3.matrix import run as matrix
 from pytest_zero3.output.console import Console, check_outputs, interrupt_on_terminate, write_output
-from pytest_zero3.output.status import Status
+from pytest_zero3.output.status import Status, overall
 from pytest_zero3.output.table import columns
 from pytest_zero3.output.text import plain, plural
 from pytest_zero3.stacks import arguments, environment, files, runner
@@ -31,7 +33,9 @@ _OUTPUTS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [FILE] [--stack NAME]... [--with REQUIREMENT]... [-- PYTEST_ARGS]"
+    parser.usage = (
+        "%(prog)s [FILE] [--stack NAME]... [--with REQUIREMENT]... [--against REV] [-- PYTEST_ARGS]"
+    )
     parser.epilog = (
         "The shipped suite runs unless PYTEST_ARGS has a path. "
         "Exit 0: all as expected. 1: a test failed. 2: no verdict."
@@ -46,6 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a stack to run (default: all in FILE, or every dated shipped stack)",
     )
     add_with_option(add)
+    add(
+        "--against",
+        metavar="REV",
+        help="judge the checkout in --with against its merge base with REV",
+    )
     add("-v", "--verbose", action="store_true", help="show pytest's output and build logs")
     outputs = parser.add_argument_group("files to write")
     for name, (_, meaning) in _OUTPUTS.items():
@@ -88,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
     console = Console()
     with Cache() as cache, interrupt_on_terminate():
         builder = environment.Builder(cache, console.status)
-        action = _build if args.build_only else _test
+        action = _build if args.build_only else _test if args.against is None else _judge
         return action(args, builder, stacks, overrides, console)
 
 
@@ -96,13 +105,13 @@ def _check(args: argparse.Namespace) -> None:
     """Refuse what would be ignored, as ``--clean-cache --stack X`` would remove more than X."""
     outputs = {f"--{name}": getattr(args, name) for name in _OUTPUTS}
     given = {"FILE": args.file, "--stack": args.stack, "--with": args.overrides, **outputs}
-    given["pytest arguments"] = args.rest
+    given |= {"pytest arguments": args.rest, "--against": args.against}
     for mode, chosen, allowed in [
         ("--from", args.saved, {"--stack", *outputs}),
         ("--list", args.list, {"FILE", "--stack"}),
         ("--list-cache", args.list_cache, set()),
         ("--clean-cache", args.clean_cache, set()),
-        ("--build-only", args.build_only, given.keys() - outputs.keys()),
+        ("--build-only", args.build_only, given.keys() - {*outputs, "--against"}),
     ]:
         if chosen and (extra := [n for n, value in given.items() if value and n not in allowed]):
             raise Zero3Error(f"{mode} takes no {extra[0]}; leave one of them out")
@@ -130,6 +139,32 @@ def _test(
             _write(args, found)
     console.say("")
     return _show(args, found)
+
+
+def _judge(
+    args: argparse.Namespace,
+    builder: environment.Builder,
+    stacks: list[Stack],
+    overrides: Sequence[Override],
+    console: Console,
+) -> int:
+    change = Change.find(overrides, args.against, builder.cache)
+    judge = Judge(change, builder, args.rest, console, args.verbose)
+    judged = [judge.judge(stack) for stack in stacks]
+    verdicts, runs = [each for each, _ in judged], [run for _, pair in judged for run in pair]
+    status = overall(each.status for each in verdicts)
+    console.clear()
+    print(change_render.to_text(verdicts), end="")
+    if args.json:
+        changes = [change_render.to_json(each) for each in verdicts]
+        write_output(args.json, results.to_json(runs, exit_status=status, changes=changes))
+    if args.markdown:
+        grid = f"\n## All outcomes\n\n{markdown.render(runs)}" if runs else ""
+        write_output(args.markdown, change_render.to_markdown(verdicts) + grid)
+    for name in ("html", "svg"):
+        if runs and (path := getattr(args, name)):
+            write_output(path, _OUTPUTS[name][0](runs))
+    return status
 
 
 def _build(

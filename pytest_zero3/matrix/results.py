@@ -68,13 +68,14 @@ def exit_status(results: Iterable[StackResult]) -> Status:
     return overall(decided.get(result.status, Status.NO_VERDICT) for result in results)
 
 
-def to_json(results: Sequence[StackResult]) -> str:
+def to_json(results: Sequence[StackResult], **more: object) -> str:
     document = {
         "format": FORMAT,
         "version": FORMAT_VERSION,
         "plugin": __version__,
         "exit_status": exit_status(results),
         "stacks": [asdict(result) for result in results],
+        **more,
     }
     return json.dumps(document, indent=1) + "\n"
 

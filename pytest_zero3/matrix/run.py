@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -85,14 +85,22 @@ def run_stack(
     )
 
 
-def narrow(args: Sequence[str], test: dict[str, Any]) -> list[str]:
+def narrow(args: Sequence[str], test: Mapping[str, Any]) -> list[str]:
     """Change `args` to select this test alone, and to show its failure even if that is expected."""
-    path, bracket, parameters = test["nodeid"].partition("[")
-    name = path.rpartition("::")[2]
-    # -k can spell only these characters.
-    if re.fullmatch(r"[\w:+\-.\[\]\\/]*", parameters):
-        name += bracket + parameters
+    *kept, option, name = selecting(args, [test])
+    expected = test["outcome"] in ("known-bug", "xfailed") and "--runxfail" not in args
+    return [*kept, *(["--runxfail"] if expected else []), option, name]
+
+
+def selecting(args: Sequence[str], tests: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Change `args` to select these tests."""
     # The last -k wins however an earlier one is spelt, so this only tidies.
     kept = [arg for before, arg in itertools.pairwise(["", *args]) if "-k" not in (before, arg)]
-    expected = test["outcome"] in ("known-bug", "xfailed") and "--runxfail" not in args
-    return [*kept, *(["--runxfail"] if expected else []), "-k", name]
+    return [*kept, "-k", " or ".join(dict.fromkeys(map(_keyword, tests)))]
+
+
+def _keyword(test: Mapping[str, Any]) -> str:
+    path, bracket, parameters = test["nodeid"].partition("[")
+    name: str = path.rpartition("::")[2]
+    # -k can spell only these characters.
+    return name + (bracket + parameters if re.fullmatch(r"[\w:+\-.\[\]\\/]*", parameters) else "")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import sys
 import time
@@ -24,14 +25,15 @@ _REFRESH_SECONDS = 0.5
 class Console:
     """Progress on standard error, about the current ``subject``.
 
-    On a terminal, one status line is rewritten until something is said. In a log, each status is a
-    line, and the count of tests is repeated now and then.
+    On a terminal, one status line is rewritten until something is said. In a log, each kind of
+    status is a line the first time, and counts are left out.
     """
 
     def __init__(self) -> None:
         self.subject = ""
         self._is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._last = time.monotonic()
+        self._logged: set[str] = set()
 
     @cached_property
     def _line(self) -> Any:
@@ -55,7 +57,9 @@ class Console:
     def status(self, text: str) -> None:
         line = plain(f"{self.subject}: {text}")
         if not self._is_terminal:
-            self.say(line)
+            if (kind := re.sub(r"\d+", "", text.partition(" ")[0])) not in self._logged:
+                self._logged.add(kind)
+                self.say(line)
             return
         from rich.text import Text
 
@@ -64,14 +68,14 @@ class Console:
         self._line.update(Text(line, no_wrap=True, overflow="ellipsis"), refresh=True)
 
     def tests(self, count: str) -> None:
-        if self._is_terminal or time.monotonic() - self._last > _QUIET_SECONDS:
+        if self._is_terminal:
             self.status(f"{count} tests" if count else "starting pytest")
 
     def now_and_then(self, text: Callable[[], str]) -> None:
         """Show a status that keeps changing: twice a second on a terminal, rarely in a log."""
         pause = _REFRESH_SECONDS if self._is_terminal else _QUIET_SECONDS
         if time.monotonic() - self._last > pause:
-            self.status(text())
+            (self.status if self._is_terminal else self.say)(text())
             self._last = time.monotonic()
 
     def clear(self) -> None:

@@ -18,6 +18,10 @@ class Bug(TypedDict):
     advice: str
     #: ``present`` or ``fixed``.
     status: str
+    #: The first that its record names.
+    library: str | None
+    #: How it showed: ``silent``, ``crash`` or ``hang``. None if it is fixed.
+    effect: str | None
 
 
 class Worlds(TypedDict):

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import pytest
+from packaging.requirements import Requirement
 
+from pytest_zero3 import libraries
 from pytest_zero3.known_bugs import KnownBug, Where
 from pytest_zero3.plugin import attached
 from pytest_zero3.plugin.selection import Shape
@@ -20,8 +23,33 @@ def known_bugs(item: pytest.Item, shape: Shape, device: str) -> list[KnownBug]:
     return [bug for bug in bugs if bug.applies(where)]
 
 
-def _record(bug: KnownBug, status: str) -> attached.Bug:
-    return attached.Bug(id=bug.id, title=bug.title, link=bug.link, advice=bug.advice, status=status)
+#: Only a check of ours noticed these. The libraries raised nothing.
+_SILENT = ("WeightsError", "ParityError", "AssertionError")
+
+
+def _record(bug: KnownBug, error_type: str | None) -> attached.Bug:
+    effect = "silent" if error_type in _SILENT else "hang" if error_type == "Timeout" else "crash"
+    return attached.Bug(
+        id=bug.id,
+        title=bug.title,
+        link=bug.link,
+        advice=bug.advice,
+        status="present" if error_type else "fixed",
+        library=next((Requirement(each).name for each in bug.affected), None),
+        effect=effect if error_type else None,
+    )
+
+
+def _kind(error_type: str, report: pytest.TestReport) -> str:
+    """A library's own ``assert`` is a crash like any other."""
+    place = getattr(getattr(report.longrepr, "reprcrash", None), "path", "")
+    is_theirs = "-packages/" in place and not re.search(r"/(pytest_zero3|torch/testing)/", place)
+    return "Crash" if error_type == "AssertionError" and is_theirs else error_type
+
+
+def _is_due(bug: KnownBug) -> bool:
+    """False also for a pre-release that is merely next to the affected releases."""
+    return bug.strict and all(map(libraries.satisfied, bug.affected))
 
 
 def apply(report: pytest.TestReport, bugs: Sequence[KnownBug]) -> None:
@@ -30,9 +58,9 @@ def apply(report: pytest.TestReport, bugs: Sequence[KnownBug]) -> None:
         for bug in bugs:
             if bug.explains(error["type"], error["message"]):
                 report.outcome, report.wasxfail = "skipped", f"known bug {bug.id}: {bug.title}"
-                attached.attach(report, bug=_record(bug, "present"))
+                attached.attach(report, bug=_record(bug, _kind(error["type"], report)))
                 return
-    elif report.passed and report.when == "call" and (due := [b for b in bugs if b.strict]):
+    elif report.passed and report.when == "call" and (due := list(filter(_is_due, bugs))):
         if overdue := [bug for bug in due if not bug.may_be_fixed()]:
             report.outcome = "failed"
             report.longrepr = (
@@ -40,4 +68,4 @@ def apply(report: pytest.TestReport, bugs: Sequence[KnownBug]) -> None:
                 f"{', '.join(overdue[0].affected)}, but it passed; fix the test or the record"
             )
         else:
-            attached.attach(report, bug=_record(due[0], "fixed"))
+            attached.attach(report, bug=_record(due[0], None))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
+import shutil
 import sys
-import textwrap
 import traceback
 from collections.abc import Generator
 from pathlib import Path
@@ -14,7 +14,7 @@ import pytest
 
 from pytest_zero3 import libraries
 from pytest_zero3.errors import IMPORT_ERRORS, Zero3Error
-from pytest_zero3.plugin import selection
+from pytest_zero3.plugin import bug_summary, selection
 from pytest_zero3.plugin.report import SessionResults
 from pytest_zero3.settings import Settings
 from pytest_zero3.world.launcher import Launcher
@@ -107,13 +107,17 @@ class Summary:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         results, write = self.results, terminalreporter.write_line
         if results.known_bugs:
-            terminalreporter.section("known bugs of the installed versions", yellow=True)
-        for bug in results.known_bugs.values():
-            fixed = bug["status"] == "fixed"
-            write(f"{bug['id']}: {'fixed in these versions' if fixed else bug['title']}", bold=True)
-            if not fixed:
-                advice = " ".join(filter(None, [bug["advice"], bug["link"]]))
-                write(textwrap.fill(advice, 100, initial_indent="  ", subsequent_indent="  "))
+            terminalreporter.section(
+                "known bugs of the installed versions (-v: links)", yellow=True
+            )
+        width, is_verbose = (
+            shutil.get_terminal_size((100, 24)).columns,
+            self._config.get_verbosity() > 0,
+        )
+        for line, is_heading in bug_summary.lines(
+            results.known_bugs.values(), width, is_verbose=is_verbose
+        ):
+            write(line, bold=is_heading)
         tests = [test for test in results.tests.values() if test["world_size"]]
         if tests or self._complaint:
             line = f"zero3: {results.worlds} {'world' if results.worlds == 1 else 'worlds'} ran"

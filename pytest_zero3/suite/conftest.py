@@ -39,6 +39,9 @@ def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool 
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
+    # The libraries warn of each other hundreds of times. Any -W option shows that again.
+    if not item.config.getoption("pythonwarnings"):
+        item.add_marker(pytest.mark.filterwarnings("ignore"))
     for name, needed in LIBRARIES.items():
         if item.get_closest_marker(name):
             item.add_marker(pytest.mark.zero_requires(*needed))

@@ -104,7 +104,8 @@ def _configs(entries: Entries, beside: Beside, source: Source) -> dict[str, Conf
             source.path,
             f"it holds the peft adapter {lacking[0]!r}{_known_of(entries, lacking[0])}, but no "
             f"{ADAPTER_CONFIG}, without which its scaling cannot be known; call save_pretrained() "
-            f"on the peft config that you trained with, and give --config {which}FOLDER (or --plain)",
+            f"on the peft config that you trained with and give --config {which}FOLDER, or use "
+            "--plain",
         )
     if odd := [name for name in configs if name.startswith(".") or "/" in name]:
         raise refuse(source.path, f"{odd[0]!r} cannot be a folder's name; give --plain")
