@@ -69,7 +69,7 @@ def test_only_the_known_failure_on_the_affected_versions_is_expected(session):
 
 
 def test_the_summary_and_the_report_say_what_to_do(session):
-    lines = ["  crash   title of present. Do: advice for present", "  fixed   title of gone."]
+    lines = ["  crash   title of present. advice for present", "  fixed   title of gone."]
     assert "\n".join([f"deepspeed {libraries.version('deepspeed')}", *lines]) in session.output
     statuses = {bug["id"]: bug["status"] for bug in session.report["known_bugs"]}
     assert statuses == {"present": "present", "gone": "fixed"}

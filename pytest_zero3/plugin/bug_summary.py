@@ -25,7 +25,7 @@ def lines(bugs: Iterable[Bug], width: int, *, is_verbose: bool) -> Iterator[tupl
         for bug in found:
             text = f"{bug['title'].rstrip('.')}."
             if bug["effect"]:
-                text += f" Do: {bug['advice']}"
+                text += f" {bug['advice']}"
             if is_verbose:
                 text += f" [{bug['id']}] {bug['link'] or ''}"
             label = f"  {bug['effect'] or 'fixed'}".ljust(_LABEL)
