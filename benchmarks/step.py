@@ -1,5 +1,8 @@
 """One ZeRO-3 step, and the ways to run it many times without the plugin.
 
+Each gets what the plugin gives itself: imports without the collector, `gc.freeze()`, the batch
+scheduler, and an exit without clean-up.
+
 torchrun ... step.py reuse N    in one process group
 torchrun ... step.py fork N     in a fork with a new group each
 python step.py pool N           in a new pair of processes each
@@ -12,6 +15,16 @@ import multiprocessing
 import os
 import sys
 import tempfile
+
+
+def prepare():
+    gc.disable()
+    import deepspeed  # noqa: F401
+    import torch._dynamo  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def step():
@@ -33,17 +46,15 @@ def step():
 
 
 def reuse(count):
-    import torch
-
+    prepare()
     for _ in range(count):
         step()
-    torch.distributed.destroy_process_group()
+        gc.freeze()
 
 
 def fork(count):
     """At its best: nothing left to import after the first step, and no garbage to walk."""
-    import deepspeed  # noqa: F401
-    import torch._dynamo
+    prepare()
     import torch.distributed as dist
 
     rank, before = int(os.environ["RANK"]), set(sys.modules)
@@ -53,7 +64,7 @@ def fork(count):
             if not os.fork():
                 store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
                 store = dist.PrefixStore(str(index), store)
-                torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
+                dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
                 step()
                 print(
                     *(name for name in sys.modules if name not in before), file=imported, flush=True
@@ -70,6 +81,7 @@ def fork(count):
 
 def pool_rank(rank, file):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", OMP_NUM_THREADS="1")
+    prepare()
     import torch.distributed as dist
 
     dist.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
@@ -87,3 +99,4 @@ def pool(count):
 
 if __name__ == "__main__":
     {"reuse": reuse, "fork": fork, "pool": pool}[sys.argv[1]](int(sys.argv[2]))
+    os._exit(0)

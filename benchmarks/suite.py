@@ -1,4 +1,4 @@
-"""What the whole suite costs at stage 3, in cold torchrun launches. Exits 1 past 10."""
+"""What the whole suite costs at stage 3, in cold torchrun launches. Exits 1 past 8."""
 
 import json
 import statistics
@@ -15,5 +15,5 @@ with tempfile.TemporaryDirectory() as folder:
     launch = statistics.median([*launches, cold_launch()])
     report = json.loads(Path(folder, "report.json").read_text())
 print(f"{len(report['tests'])} scenarios in {report['worlds']} worlds: {suite:.1f} s")
-print(f"that is {suite / launch:.1f} cold launches of {launch:.1f} s (target: 10 or less)")
-sys.exit(suite > 10 * launch)
+print(f"that is {suite / launch:.1f} cold launches of {launch:.1f} s (target: 8 or less)")
+sys.exit(suite > 8 * launch)

@@ -1,9 +1,9 @@
-"""Warm worlds beside the other ways to run 1, 20 and 100 two-rank tests of one ZeRO-3 step.
+"""Warm worlds beside the other ways to run 1 and 100 two-rank tests of one ZeRO-3 step.
 
     python benchmarks/worlds.py
 
-Exits 1 on a missed target. A cold launch and a fresh pool share nothing between tests, so their
-time for many is the median of three, multiplied.
+Exits 1 on a missed target. Each time is the median of three runs, in which the rivals take turns. A
+cold launch and a fresh pool share nothing between tests, so their time for many is multiplied.
 """
 
 import statistics
@@ -11,9 +11,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from timing import STEP, cold_launch, seconds, torchrun
+from timing import STEP, seconds, torchrun
 
-COUNTS = (1, 20, 100)
+COUNTS, RUNS = (1, 100), 3
 TESTS = """
 import os, psutil, pytest, step
 
@@ -36,15 +36,18 @@ def warm(count, folder):
 
 def main(folder):
     (folder / "test_step.py").write_text(TESTS)
-    times = {"warm worlds": [], "bare fork": [], "reused process group": []}
-    launches, pools = [], []
-    for count in COUNTS:
-        times["warm worlds"].append(warm(count, folder))
-        launches.append(cold_launch())
-        times["bare fork"].append(torchrun("fork", count))
-        pools.append(seconds(STEP, "pool", 1, DS_ACCELERATOR="cpu"))
-        times["reused process group"].append(torchrun("reuse", count))
-    launch = statistics.median(launches)
+    rivals = {
+        "warm worlds": lambda count: warm(count, folder),
+        "bare fork": lambda count: torchrun("fork", count),
+        "reused process group": lambda count: torchrun("reuse", count),
+    }
+    runs = [{(n, c): run(c) for c in COUNTS for n, run in rivals.items()} for _ in range(RUNS)]
+    times = {
+        name: [statistics.median(run[name, count] for run in runs) for count in COUNTS]
+        for name in rivals
+    }
+    launch = times["reused process group"][0]  # One test in it is a cold launch.
+    pools = [seconds(STEP, "pool", 1, DS_ACCELERATOR="cpu") for _ in range(RUNS)]
     times["fresh process pool"] = [count * statistics.median(pools) for count in COUNTS]
     times["cold torchrun"] = [count * launch for count in COUNTS]
     further = {name: (row[-1] - row[0]) / (COUNTS[-1] - 1) for name, row in times.items()}
@@ -57,10 +60,10 @@ def main(folder):
     single = times["warm worlds"][0] / launch
     memory = max(map(int, (folder / "memory").read_text().split())) / 1e9
     print(f"100 tests: {speed_up:.1f} times faster than cold launches (target: 25 or more)")
-    print(f"a further test: {overhead:.2f} bare forks (target: 1.5 or less)")
+    print(f"a further test: {overhead:.2f} bare forks (target: 1.2 or less)")
     print(f"a single test: {single:.2f} cold launches (target: 1.5 or less)")
     print(f"memory per rank: {memory:.2f} GB (target: under 1)")
-    return 0 if speed_up >= 25 and overhead <= 1.5 and single <= 1.5 and memory < 1 else 1
+    return 0 if speed_up >= 25 and overhead <= 1.2 and single <= 1.5 and memory < 1 else 1
 
 
 if __name__ == "__main__":
