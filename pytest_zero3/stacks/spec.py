@@ -53,6 +53,8 @@ class Stack:
     file_argument: str | None = None
     #: The packages that take the place of a report's own versions, which are too old to run.
     too_old: frozenset[str] = frozenset()
+    #: A version such as ``3.13``, or an executable's path. None means the running Python.
+    python: str | None = None
 
 
 #: Not resolved at all: the packages of the running interpreter.
