@@ -56,10 +56,13 @@ def _for_stock(options: Options) -> Options:
 
 
 def _stock(script: Script) -> list[Script]:
+    """They get the variables of the deepspeed launcher, which some settings need."""
     return [
         replace(
             script,
-            launch=replace(script.launch, argv=[stock.__file__, kind, "{tmp}"]),
+            launch=replace(
+                script.launch, argv=[stock.__file__, kind, "{tmp}"], program="deepspeed"
+            ),
             label=label,
         )
         for kind, label in _STOCK_RUNS.items()
