@@ -147,9 +147,9 @@ def test_a_load_inside_the_scripts_own_zero_init(tmp_path):
     """Its fix is what `LOADER` does."""
     script = """
         import deepspeed
-        from transformers import AutoModel
+        from transformers import BertModel
         with deepspeed.zero.Init():
-            AutoModel.from_pretrained("acme/bert-base")
+            BertModel.from_pretrained("acme/bert-base")
     """
     status, text = run(tmp_path, "--tiny", "train.py", script=script, HF_HUB_OFFLINE="1")
     assert (status, "HfDeepSpeedConfig(config)" in text, "known bug" in text) == (1, True, False)
@@ -163,10 +163,9 @@ def test_a_script_that_only_loads_gets_a_verdict(tmp_path):
 
 @nightly
 def test_a_known_bug_in_loading_is_named(tmp_path):
-    script = LOADER.replace('"llama-1b", ', "")
     (tmp_path / "versions.txt").write_text("transformers 5.0.0, deepspeed 0.18.5")
     args = "--tiny", "--versions=versions.txt", "HF_HUB_OFFLINE=1", "train.py"
-    status, text = run(tmp_path, *args, script=script)
+    status, text = run(tmp_path, *args, script=LOADER)
     assert (status, "[experts-not-loaded]" in text) == (1, True)
 
 
