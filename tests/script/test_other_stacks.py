@@ -86,4 +86,7 @@ def test_a_frameworks_command_trains_lora_with_nothing_at_hand(tmp_path, line):
         (tmp_path / f"{stage}.yaml").write_text(LLAMA_FACTORY.format(stage=stage))
     status, text = run(tmp_path, "--tiny", f"HF_HUB_OFFLINE=1 {line}")
     assert (status, "stage 3, 2 ranks  sound" in text) == (0, True)
-    assert "it equals the live weights\n" in entries(text, "adapter_model.safetensors")[0][1]
+    remarks = entries(text, "adapter_model.safetensors")[0][1]
+    assert "it equals the live weights" in remarks
+    # No random completion earns that reward, so there is no gradient.
+    assert ("training had not changed" in remarks) == ("grpo" in line)
