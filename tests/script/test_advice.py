@@ -159,7 +159,8 @@ HANGS = {
         "Enter GatheredParameters on every rank",
     ),
     "load": (
-        "(engine := build(torch.nn.Linear(9, 9))).save_checkpoint('out')\n"
+        "engine = build(torch.nn.Linear(9, 9), stage3_param_persistence_threshold=10)\n"
+        "engine.save_checkpoint('out')\n"
         "if ON: engine.load_checkpoint('out')",
         "Loading a DeepSpeed checkpoint is a collective",
     ),
