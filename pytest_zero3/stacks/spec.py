@@ -51,6 +51,8 @@ class Stack:
     #: The file that defines it, and how a command line names that file unless it is shipped.
     source: str = ""
     file_argument: str | None = None
+    #: The packages that take the place of a report's own versions, which are too old to run.
+    too_old: frozenset[str] = frozenset()
     #: A version such as ``3.13``, or an executable's path. None means the running Python.
     python: str | None = None
 

@@ -1,0 +1,174 @@
+"""Gives a stand-in for each data set that cannot be had, or that ``--data`` names.
+
+It starts with the columns that the trainer expects, and `columns` adds any others.
+"""
+
+from __future__ import annotations
+
+import csv
+import inspect
+import itertools
+import json
+import linecache
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from pytest_zero3 import patching
+from pytest_zero3.errors import Zero3Error
+from pytest_zero3.script.data_forms import ANY, FORMS, ROWS, Row, read_rows, rows
+from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.rank import columns
+from pytest_zero3.script.rank.journal import callers, note
+
+#: The form that each kind of trainer takes, by a word in its name. The rest take text.
+_TRAINERS = {
+    "prompt": re.compile(r"GRPO|RLOO|PPO|OnlineDPO|XPO|Nash"),
+    "preference": re.compile(r"DPO|ORPO|CPO|Reward"),
+    "unpaired": re.compile(r"KTO|BCO"),
+    "chat": re.compile(r"GKD"),
+}
+_SPLITS = ("train", "validation", "test")
+
+_arguments: list[str] = []
+
+
+def note_trainer(arguments: type) -> None:
+    _arguments.extend(each.__name__ for each in arguments.__mro__)
+
+
+def _usual_form() -> str:
+    """Data is often loaded first, so the names that the script has imported count too."""
+    names = [name for _, frame in callers() for name in list(frame.f_globals)]
+    imported = [name for name in names if re.fullmatch(r"[A-Z]\w+(Trainer|Config)", name)]
+    for group in (_arguments, imported):
+        for form, pattern in _TRAINERS.items():
+            if any(map(pattern.match, group)):
+                return "chat-prompt" if form == "prompt" and _rewards_messages() else form
+        if any(name.startswith("SFT") for name in group):
+            break
+    return "text"
+
+
+def _rewards_messages() -> bool:
+    """Whether the rewards take a completion for a list of messages, as trl's own do."""
+    source = "".join([*linecache.getlines(sys.argv[0]), *sys.argv])
+    return bool(re.search(r"""\[(0|-1)\]\[["']content|trl\.rewards""", source))
+
+
+def chosen_for(plan: Plan, names: list[str]) -> str | None:
+    """What ``--data`` says of a data set with these names. A path's last part will do."""
+    spellings = (each for name in names for each in (name, os.path.basename(name)))
+    return next((plan.data[each] for each in spellings if each in plan.data), None)
+
+
+def rows_for(name: str, choice: str, forms: dict[str, list[Row]] | None = None) -> list[Row]:
+    """The rows of a form or of a file. A framework may have ``forms`` of its own."""
+    if choice in FORMS:
+        note(f"{ROWS:,} made-up rows of the form '{choice}' stand in for the data {name}")
+        own = (forms or {}).get(choice.removeprefix("chat-"))
+        return own or rows(FORMS[choice], as_chat=choice.startswith("chat-"))
+    note(f"the rows of {os.path.basename(choice)} stand in for the data {name}")
+    own = read_rows(choice)
+    return list(itertools.islice(itertools.cycle(own), max(ROWS, len(own))))
+
+
+def write_rows(plan: Plan, found: list[Row], name: str) -> str:
+    """Write rows in the format of a file of this name, and return the path."""
+    file = Path(tempfile.mkdtemp(prefix="data-", dir=plan.scratch), os.path.basename(name))
+    with file.open("w", encoding="utf-8", newline="") as stream:
+        if file.suffix in (".csv", ".tsv"):
+            delimiter = "," if file.suffix == ".csv" else "\t"
+            writer = csv.DictWriter(stream, list(found[0]), delimiter=delimiter)
+            writer.writeheader()
+            writer.writerows(found)
+        elif file.suffix == ".json":
+            json.dump(found, stream)
+        elif file.suffix == ".txt" and list(found[0]) == ["text"]:
+            stream.writelines(f"{row['text']}\n" for row in found)
+        else:
+            stream.writelines(f"{json.dumps(row)}\n" for row in found)
+    return str(file)
+
+
+def cannot_be_had(error: Exception, names: list[str]) -> bool:
+    """Whether loading failed for want of the data, and not on data that is here."""
+    classes = " ".join(each.__name__ for each in type(error).__mro__)
+    is_absent = isinstance(error, OSError) or re.search(r"HTTP|Connect|Timeout|Validation", classes)
+    return bool(is_absent or not any(os.path.exists(name) for name in names)) and not isinstance(
+        error, Zero3Error | TypeError | ImportError
+    )
+
+
+def install(plan: Plan) -> None:
+    @patching.wrap("stand-in-data")
+    def load(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        call = inspect.signature(wrapped).bind(*args, **kwargs).arguments
+        files = columns.strings_in([call.get("data_files"), call.get("data_dir")])
+        names = [*files, *columns.strings_in([call.get("path"), call.get("dataset_path")])]
+        if not (choice := chosen_for(plan, names)):
+            try:
+                if "" not in files:  # A blanked path would mean every file in the current folder.
+                    return wrapped(*args, **kwargs)
+            except Exception as error:
+                if not cannot_be_had(error, names):
+                    raise
+        choice = choice or plan.data.get(ANY) or _usual_form()
+        return _stand_in(rows_for(names[0] or "''", choice), call, is_made_up=choice in FORMS)
+
+    columns.install()
+    if plan.data.keys() - {ANY}:
+        patching.wrap("stand-in-data-files")(_opener(plan))
+
+
+def _opener(plan: Plan) -> Any:
+    made: dict[str, str] = {}
+
+    def open_(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
+        names = columns.strings_in(args[:1]) if not set(mode) & set("wax+") else []
+        is_ours = any(n.startswith(plan.scratch) or n in plan.data.values() for n in names)
+        if not is_ours and (choice := chosen_for(plan, names)):
+            if names[0] not in made:
+                made[names[0]] = write_rows(plan, rows_for(names[0], choice), names[0])
+            args = (made[names[0]], *args[1:])
+        return wrapped(*args, **kwargs)
+
+    return open_
+
+
+def _stand_in(found: list[Row], call: dict[str, Any], *, is_made_up: bool) -> Any:
+    import datasets
+
+    if "completion" in found[0] and is_made_up:  # There a label is a yes or a no.
+        found = [row | {"label": bool(row["label"])} for row in found]
+    names = dict.fromkeys(column for row in found for column in row)
+    try:
+        data = datasets.Dataset.from_dict(
+            {name: [row.get(name) for row in found] for name in names}
+        )
+    except (ValueError, TypeError) as error:
+        raise Zero3Error(f"--data: a column has values of several kinds ({error})") from None
+    data.info.description = columns.MARK if is_made_up else ""
+    whole = datasets.DatasetDict
+    if call.get("streaming"):
+        data, whole = data.to_iterable_dataset(num_shards=8), datasets.IterableDatasetDict
+    if split := call.get("split"):
+        return [data] * len(split) if isinstance(split, list | tuple) else data
+    files = call.get("data_files")
+    splits = files if isinstance(files, dict) else ["train"] if files is not None else _SPLITS
+    if "dataset_path" in call and not _is_split_next():
+        return data
+    return whole(dict.fromkeys(splits, data))
+
+
+def _is_split_next() -> bool:
+    """Whether the script takes what ``load_from_disk`` gives for several splits."""
+    frame = next(frame for _, frame in callers())
+    lines = linecache.getlines(frame.f_code.co_filename)[frame.f_lineno - 1 :]
+    name = re.match(r"\s*([\w.]+)\s*=", lines[0]) if lines else None
+    owner = re.escape(name[1]) if name else r"\)"
+    return bool(re.search(rf"""({owner}|load_from_disk\(.*\))\[["']train""", "".join(lines)))
