@@ -9,6 +9,7 @@ from typing import Any
 
 from pytest_zero3.errors import IMPORT_ERRORS
 from pytest_zero3.frames import is_users
+from pytest_zero3.script.compiling import build_trouble
 from pytest_zero3.world import explain
 from pytest_zero3.world.messages import Raised
 from pytest_zero3.world.processes import describe_exit
@@ -95,7 +96,10 @@ def _own_failure(name: str, result: JobResult) -> Failure | None:
     lines += [f"\noutput of {text}" for text in explain.fold(filter(_tail, shown), _tail)]
     status = returncode(failed[0]) if failed else 1
     stack = failed[0].raised["stack"] if failed and failed[0].raised else ()
-    return Failure(kind, message, "\n".join(lines), status, _excuse(result, kind, message), stack)
+    excuse = _excuse(result, kind, message)
+    if advice := build_trouble(result):
+        lines, excuse = [*lines, "", advice], COULD_NOT_RUN
+    return Failure(kind, message, "\n".join(lines), status, excuse, stack)
 
 
 def _excuse(result: JobResult, kind: str, message: str) -> str | None:
