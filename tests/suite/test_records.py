@@ -12,6 +12,7 @@ from pytest_zero3.suite.bugs import matches, of_test
 
 REQUIRED = {"title", "advice", "affected", "failure", "scenarios", "bad"}
 OPTIONAL = {"link", "stages", "devices", "min_world_size", "max_world_size", "last_seen", "good"}
+OPTIONAL |= {"may_break", "maybe_affected", "when", "undefined_on"}
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,7 @@ def names():
 @pytest.mark.parametrize("key", records())
 def test_record(key, names):
     record = records()[key]
-    assert REQUIRED <= record.keys() <= REQUIRED | OPTIONAL | {"may_break", "maybe_affected"}
+    assert REQUIRED <= record.keys() <= REQUIRED | OPTIONAL
     assert "good" in record or "last_seen" in record
     assert all(map(Requirement, record["affected"] + record.get("maybe_affected", [])))
     assert not re.search(record["failure"], "ValueError: something else")
