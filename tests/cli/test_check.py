@@ -102,6 +102,7 @@ def test_json(check):
         "keys": ["layer.weight"],
         "expected": "[2, 3]",
         "found": "[0]",
+        "rescue": None,
     }
 
 
