@@ -10,17 +10,17 @@ from __future__ import annotations
 
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 from packaging.version import Version
+from timing import empty_cache
 
 from pytest_zero3.bisect.probe import Prober
 from pytest_zero3.bisect.subjects import Tests
 from pytest_zero3.output.console import Console
 from pytest_zero3.stacks import files
-from pytest_zero3.stacks.cache import Cache, default_folder
+from pytest_zero3.stacks.cache import Cache
 from pytest_zero3.stacks.environment import Builder
 from pytest_zero3.stacks.spec import parse_overrides
 
@@ -49,7 +49,5 @@ def main(cache: Cache) -> int:
 
 
 if __name__ == "__main__":
-    # Beside the real cache, since uv links files only within one file system.
-    default_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=default_folder()) as name, Cache(Path(name)) as cache:
+    with empty_cache() as name, Cache(Path(name)) as cache:
         sys.exit(main(cache))

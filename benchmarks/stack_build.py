@@ -9,12 +9,9 @@ from __future__ import annotations
 
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 
-from timing import cold_launch, seconds
-
-from pytest_zero3.stacks.cache import default_folder
+from timing import cold_launch, empty_cache, seconds
 
 
 def main(stack: str, folder: Path) -> int:
@@ -36,7 +33,5 @@ def main(stack: str, folder: Path) -> int:
 
 
 if __name__ == "__main__":
-    # Beside the real cache, since uv links files only within one file system.
-    default_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=default_folder()) as name:
+    with empty_cache() as name:
         sys.exit(main(sys.argv[1] if sys.argv[1:] else "2025-03", Path(name)))

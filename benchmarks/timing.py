@@ -3,8 +3,11 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
+
+from pytest_zero3.stacks.cache import default_folder
 
 STEP = Path(__file__).with_name("step.py")
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -29,3 +32,9 @@ def torchrun(*args):
 def cold_launch():
     """Two ranks that take one ZeRO-3 step, without pytest."""
     return torchrun("reuse", 1)
+
+
+def empty_cache():
+    """A temporary cache of stacks, beside the real one: uv links files within one file system."""
+    default_folder().mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryDirectory(dir=default_folder())

@@ -191,7 +191,6 @@ def _finish_collectives() -> None:
 def _run(
     host: Channel, setup: Setup, order: TestOrder, item: pytest.Item, parameters: list[str]
 ) -> None:
-    imported_before = set(sys.modules)
     test, session, config = order["test"], setup["session"], item.config
     os.environ.update(order["env"] | {FOLDER_VARIABLE: str(Path(test["folder"], "world"))})
     apply.switch_off(test["without_shims"])
@@ -214,7 +213,7 @@ def _run(
     if (coverage := sys.modules.get("coverage")) and (measuring := coverage.Coverage.current()):
         measuring.stop()
         measuring.save()
-    host.send({"kind": "done", "farewell": farewell(preload.worth_learning(imported_before))})
+    host.send({"kind": "done", "farewell": farewell(preload.worth_learning())})
 
 
 def run(

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-import sys
 
 from pytest_zero3.patching.apply import shims_in_force
-from pytest_zero3.world.messages import Error, Farewell, Imported
+from pytest_zero3.world.messages import Error, Farewell
 from pytest_zero3.world.wire import clock
+from pytest_zero3.world.worker import imported
 from pytest_zero3.world.worker.heartbeat import collective_counts
 
 # How gloo, NCCL and the store say that another rank has gone.
@@ -43,19 +43,10 @@ def describe_error(error: BaseException) -> Error:
 
 
 def farewell(learned: list[str]) -> Farewell:
-    imported: dict[str, Imported] = {}
-    for name, module in list(sys.modules.items()):
-        if "." in name or name.startswith("__") or name in sys.stdlib_module_names:
-            continue
-        # Not getattr, which would wake lazy modules.
-        fields = getattr(module, "__dict__", {})
-        if isinstance(path := fields.get("__file__"), str):
-            version = fields.get("__version__") or fields.get("_objects", {}).get("__version__")
-            imported[name] = {"version": str(version) if version else None, "path": path}
     return {
         "time": clock(),
         "counts": collective_counts(),
-        "imported": imported,
+        "imported": imported.packages(),
         "shims": shims_in_force(),
         "learned": learned,
     }

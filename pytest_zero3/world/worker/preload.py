@@ -7,10 +7,10 @@ import gc
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from importlib import import_module
 
-from pytest_zero3.world.worker import forking
+from pytest_zero3.world.worker import forking, imported
 
 #: Only these libraries are imported ahead. A test's own modules stay its own.
 _AHEAD = {
@@ -39,13 +39,15 @@ _LEARNED = {*_AHEAD, "multiprocessing", "concurrent", "encodings"}
 _passed_over: set[str] = set()
 
 
-def modules_for(libraries: Iterable[str]) -> list[str]:
-    return [module for name in libraries for module in _AHEAD.get(name, [])]
+def modules_for(libraries: Collection[str]) -> list[str]:
+    modules = [module for name in libraries for module in _AHEAD.get(name, [])]
+    has_trainer = {"transformers", "accelerate"} <= set(libraries)
+    return [*modules, "transformers.trainer"] if has_trainer else modules
 
 
-def worth_learning(before: set[str]) -> list[str]:
-    """The libraries' modules that this child has imported since ``before``."""
-    return [n for n in list(sys.modules) if n not in before and n.partition(".")[0] in _LEARNED]
+def worth_learning() -> list[str]:
+    """The libraries' modules that this child has had to import."""
+    return [name for name in imported.since_bookmark() if name.partition(".")[0] in _LEARNED]
 
 
 def _fill_caches() -> None:
@@ -113,6 +115,7 @@ def preload(modules: Iterable[str], *, keep_cuda_off: bool = False) -> None:
         _import(name for name in wanted if name not in _passed_over)
         _passed_over.update(name for name in wanted if name not in sys.modules)
         _fill_caches()
+    imported.bookmark()
     # DeepSpeed collects garbage many times per engine. Frozen objects are not walked, which also
     # keeps their pages shared with the host.
     gc.freeze()
