@@ -22,8 +22,8 @@ def unsharded() -> Iterator[None]:
     """Inside, new modules are whole and need no collective, even within ``zero.Init``."""
     zero = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
     with ExitStack() as stack:
-        switch = "transformers.integrations.deepspeed", "_hf_deepspeed_config_weak_ref"
-        stack.enter_context(switched(*switch, None))
+        for module in ("transformers.integrations.deepspeed", "transformers.deepspeed"):
+            stack.enter_context(switched(module, "_hf_deepspeed_config_weak_ref", None))
         if zero:
             zero.shutdown_init_context()
             stack.callback(zero.restore_init_context)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -14,10 +15,13 @@ from pytest_zero3.cli import script_options
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.output.console import Console, check_outputs, interrupt_on_terminate, write_output
 from pytest_zero3.output.secrets import read_sources
-from pytest_zero3.output.status import overall
+from pytest_zero3.output.status import Status, overall
 from pytest_zero3.script import command, launch, render, stack, stock
 from pytest_zero3.script.options import STOCK_MODEL, Options
 from pytest_zero3.script.run import Script, own_launcher, run_script
+from pytest_zero3.script.written import move_aside
+from pytest_zero3.stacks.spec import BuildError
+from pytest_zero3.world.launcher import Launcher
 from pytest_zero3.world.rank_output import RankOutput
 
 _STOCK_RUNS = {"full": "full fine-tune", "lora": "LoRA"}
@@ -80,40 +84,79 @@ def run(args: argparse.Namespace) -> int:
     )
     inputs = [*posted.typed(), *map(str, options.config.sources), *options.data.values()]
     check_outputs([args.report], [*inputs, args.versions, args.stack])
-    console, notes, runs = Console(), [], []
+    console = Console()
     console.subject = "versions"
 
-    def say(text: str) -> None:
-        notes.append(text)
-        console.say(text)
+    def attempt(launcher: Launcher, overrides: list[str]) -> render.RunSummary:
+        notes, runs = [], []
 
-    with contextlib.ExitStack() as held:
-        held.enter_context(interrupt_on_terminate())
-        launcher = held.enter_context(own_launcher(settings, keeps_tmp=True))
+        def say(text: str) -> None:
+            notes.append(text)
+            console.say(text)
+
+        wishes = args.stack, args.versions, overrides
+        with stack.built(*wishes, posted, cwd, say, console.status) as environment:
+            found = launch.resolve(posted, options.config, cwd, environment)
+            if not sizes and (found.processes or 0) > found.size:
+                say(f"{found.size} ranks in place of {found.processes}; --zero-world-size chooses")
+            shapes = list(itertools.product(stages or [None], sizes or [found.size]))
+            outputs: Literal["rename", "keep"] = "rename" if len(shapes) > 1 else "keep"
+            script = Script(
+                found, cwd, options, environment, outputs=outputs, has_control=args.tiny
+            )
+            scripts = [script] if argv else _stock(script)
+            for (stage, size), each in itertools.product(shapes, scripts):
+                name = each.label or Path(found.argv[0]).name
+                at_stage = f" at stage {stage}" if stages else ""
+                console.say(f"running {name}{at_stage} on {size} rank(s)")
+                output = RankOutput(
+                    streamed=range(0 if args.quiet else size if args.verbose else 1)
+                )
+                runs.append(run_script(launcher, each, stage, size, settings.timeout, output))
+            versions = environment.versions if environment else libraries.installed()
+        typed = script_options.typed(argparse.Namespace(**vars(args) | {"overrides": overrides}))
+        summary = render.RunSummary(
+            words=["zero3", "run", *script_options.words(typed), *argv],
+            versions={name: versions[name] for name in libraries.LIBRARIES if name in versions},
+            notes=notes,
+            runs=runs,
+        )
+        print(f"\n{render.to_text(summary)}", end="", flush=True)
+        return summary
+
+    with interrupt_on_terminate(), own_launcher(settings, keeps_tmp=True) as launcher:
         for size in sizes:  # Too few GPUs are refused before anything is built.
             launcher.device(size)
-        wishes = args.stack, args.versions, args.overrides
-        environment = held.enter_context(stack.built(*wishes, posted, cwd, say, console.status))
-        found = launch.resolve(posted, options.config, cwd, environment)
-        if not sizes and (found.processes or 0) > found.size:
-            say(f"{found.size} ranks in place of {found.processes}; --zero-world-size chooses")
-        shapes = list(itertools.product(stages or [None], sizes or [found.size]))
-        outputs: Literal["rename", "keep"] = "rename" if len(shapes) > 1 else "keep"
-        script = Script(found, cwd, options, environment, outputs=outputs, has_control=args.tiny)
-        for (stage, size), each in itertools.product(shapes, [script] if argv else _stock(script)):
-            name = each.label or Path(found.argv[0]).name
-            console.say(f"running {name}{f' at stage {stage}' if stages else ''} on {size} rank(s)")
-            output = RankOutput(streamed=range(0 if args.quiet else size if args.verbose else 1))
-            runs.append(run_script(launcher, each, stage, size, settings.timeout, output))
-        versions = environment.versions if environment else libraries.installed()
-    words = script_options.words(script_options.typed(args))
-    summary = render.RunSummary(
-        words=["zero3", "run", *words, *argv],
-        versions={name: versions[name] for name in libraries.LIBRARIES if name in versions},
-        notes=notes,
-        runs=runs,
-    )
-    print(f"\n{render.to_text(summary)}", end="")
+        summary = attempt(launcher, args.overrides)
+        if args.tiny and _status(summary) != Status.FAULT:
+            summary = _after_the_build(args, summary, partial(attempt, launcher), console)
     if args.report:
         write_output(args.report, render.to_markdown(summary, read_sources(inputs)))
-    return overall(each.verdict.status for each in runs)
+    return _status(summary)
+
+
+def _status(summary: render.RunSummary) -> Status:
+    return overall(each.verdict.status for each in summary.runs)
+
+
+def _after_the_build(
+    args: argparse.Namespace,
+    first: render.RunSummary,
+    attempt: Callable[[list[str]], render.RunSummary],
+    console: Console,
+) -> render.RunSummary:
+    """A build from git lies between two releases, and the later may have its bug or its API."""
+    if not (later := stack.later_releases(args.versions, args.overrides)):
+        return first
+    console.say(f"\nthe report's build from git is newer than that, so next is {', '.join(later)}")
+    for folder in (folder for each in first.runs for folder in each.kept if folder.exists()):
+        console.say(f"{folder} is moved to {move_aside(folder, '-earlier').name}")
+    try:
+        second = attempt([*args.overrides, *later])
+    except BuildError as error:
+        console.say(f"that cannot be built, so the verdict above stands: {error}")
+        return first
+    if _status(second) == Status.NO_VERDICT and _status(first) == Status.SOUND:
+        console.say("that gave no verdict, so the earlier one stands")
+        return first
+    return second

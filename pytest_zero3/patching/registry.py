@@ -325,6 +325,19 @@ _TRANSFORMERS = [
         "Drops flash attention, and maps the model to the CPU.",
     ),
     Patch(
+        "any-example-version",
+        Scope.SCRIPT,
+        ["transformers.utils:check_min_version"],
+        "transformers' examples demand the `.dev` build that they came with, which is no release.",
+    ),
+    Patch(
+        "no-pytest-for-examples",
+        Scope.SCRIPT,
+        ["transformers.utils:is_pytest_available"],
+        "The examples import `testing_utils`, which breaks on the pytest that every stack has.",
+        versions="transformers>=4.33,<4.38",
+    ),
+    Patch(
         "watch-loads",
         Scope.SCRIPT,
         [_FROM_PRETRAINED],
@@ -492,6 +505,12 @@ _DATA = [
         Scope.TINY,
         _in("datasets.load", "load_dataset load_from_disk"),
         "Gives a stand-in for a data set that cannot be had, or that `--data` names.",
+    ),
+    Patch(
+        "stand-in-metric",
+        Scope.TINY,
+        ["evaluate.loading:load"],
+        "A metric is code from the Hub, and says nothing of a random model.",
     ),
     Patch(
         "stand-in-columns",

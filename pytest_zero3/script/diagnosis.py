@@ -56,6 +56,8 @@ def _what_to_add(failure: Failure, frames: str, plan: Plan) -> Iterator[str]:
         yield "The script uses a name that it never defines. Add the code that the poster left out."
     elif failure.type == "ModuleNotFoundError":
         yield "For a package, add --with NAME. Save a module of the poster's beside the script."
+    elif failure.type == "ImportError":
+        yield "For another release of a package, add --with NAME==VERSION."
     elif " from_pretrained " in frames and "--model" not in failure.message:
         yield f"For a private, gated or absent model, add {tiny}--model NAME=MODEL_TYPE."
     elif re.search(r" load_(dataset|from_disk) ", frames) and not plan.tiny:

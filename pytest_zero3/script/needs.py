@@ -17,6 +17,23 @@ from pytest_zero3.stacks import distributions
 #: Those with a command of their own, which get a stack of their own where they are not installed.
 FRAMEWORKS = frozenset({"llamafactory", "ms-swift"})
 _QUANTIZES = re.compile(rb"BitsAndBytesConfig|load_in_[48]bit|quantization_bit|quant_bits")
+#: The packages that training scripts often import and reports seldom list, by module.
+_USUAL = {
+    **{
+        name: name.replace("_", "-")
+        for name in (
+            *("evaluate", "diffusers", "sentence_transformers", "torchmetrics", "einops", "nltk"),
+            *("pandas", "scipy", "matplotlib", "sentencepiece", "tiktoken", "jieba", "jsonlines"),
+            *("wandb", "tensorboard", "mlflow", "loguru", "rich", "termcolor", "ipdb", "fire"),
+            *("click", "typer", "tyro", "omegaconf", "rouge_score", "sacrebleu", "math_verify"),
+        )
+    },
+    "sklearn": "scikit-learn",
+    "PIL": "pillow",
+    "hydra": "hydra-core",
+    "dotenv": "python-dotenv",
+    "tensorboardX": "tensorboardx",
+}
 _MOST_FILES, _MOST_BYTES = 200, 1_000_000
 
 
@@ -29,7 +46,7 @@ class Needs:
 
     @classmethod
     def of(cls, posted: Command, cwd: Path) -> Needs:
-        files, modules = posted.python_files(cwd), set()
+        files, modules, own = posted.python_files(cwd), set(), set()
         if posted.is_module:
             modules.add(posted.words[0].partition(".")[0])
         named = {posted.package or "torch"} - {"torch"}
@@ -41,10 +58,12 @@ class Needs:
                 modules.add(module.partition(".")[0])
                 ends = (module.replace(".", "/") + end for end in (".py", "/__init__.py"))
                 places = [folder / end for end in ends for folder in (file.parent, cwd)]
+                own |= {module.partition(".")[0]} if any(map(Path.is_file, places)) else set()
                 new = [
                     each for each in dict.fromkeys(places) if each.is_file() and each not in files
                 ]
                 files += new if len(files) < _MOST_FILES else []
+        named |= {_USUAL[module] for module in (modules - own) & _USUAL.keys()}
         named |= {"bitsandbytes"} if any(map(_QUANTIZES.search, texts)) else set()
         named |= {"peft"} if "--use_peft" in posted.words else set()
         named |= {"ms-swift"} if "swift" in modules and not (cwd / "swift").exists() else set()

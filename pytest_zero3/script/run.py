@@ -72,6 +72,8 @@ class ScriptRun:
     #: The old and new path of each output folder that was moved.
     moved: Mapping[Path, Path]
     label: str | None = None
+    #: The output folders that it made, and that are still where it made them.
+    kept: Sequence[Path] = ()
 
     @property
     def title(self) -> str:
@@ -221,6 +223,7 @@ def _conclude(
         loaded=loads,
         advice=(*empty, *diagnosis.advice(evidence, situation, writes.log, plan)),
     )
+    kept = writes.outputs() if script.outputs == "keep" else []
     return ScriptRun(
-        launch, verdict, job, situation.stage, situation.engines, unfit, moved, script.label
+        launch, verdict, job, situation.stage, situation.engines, unfit, moved, script.label, kept
     )

@@ -164,6 +164,21 @@ def choose(
     return stack
 
 
+def later_releases(report: Path | None, requirements: Sequence[str]) -> list[str]:
+    """For each library that the report built from git, the first release after that build."""
+    found = versions.read(pasted.read(report) if report else "")
+    targets = (each.target for each in parse_overrides(requirements))
+    chosen = {canonicalize_name(each.name) for each in targets if isinstance(each, Requirement)}
+    later = []
+    for name in sorted(found.first.keys() & _CORE - _UNUSABLE - chosen):
+        build, floor = found.first[name].version, _FLOORS.get(name)
+        if _is_from_git(found, name) and not (floor and build < floor.first):
+            releases = (each.version for each in index.releases(name) if not each.yanked)
+            after = [each for each in releases if each > build and not each.is_prerelease]
+            later += [f"{name}=={each}" for each in after[:1]]
+    return later
+
+
 def _is_from_git(found: versions.Versions, name: str) -> bool:
     return found.first[name].version.is_devrelease
 
@@ -192,6 +207,7 @@ def _workable(stack: Stack, loose: set[str], builder: Builder, say: Callable[[st
         except BuildError as error:
             named = {canonicalize_name(word) for word in re.findall(r"[\w-]+", str(error))}
             blamed = sorted(loose.intersection(named).difference(raised))
+            blamed = [name for name in blamed if name not in _CORE] or blamed
             later = [day for day in days if stack.date and day > stack.date]
             if not (blamed or later):
                 tried = f", even with later {', '.join(raised)}" if raised else ""

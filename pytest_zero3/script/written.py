@@ -60,6 +60,17 @@ def _write_of(path: Path, writes: Mapping[Path, Write]) -> Write | None:
     return min(parts or above, key=lambda write: write.rank, default=None)
 
 
+def move_aside(folder: Path, suffix: str, into: Path | None = None) -> Path:
+    """Give a folder a new name that nothing has, and return that."""
+    name = f"{folder.name}{suffix}"
+    places = (
+        (into or folder.parent) / f"{name}{f'-{n}' if n > 1 else ''}" for n in range(1, 10**6)
+    )
+    place = next(place for place in places if not os.path.lexists(place))
+    shutil.move(folder, place)
+    return place
+
+
 class Writes:
     """What a script wrote, once its world has ended."""
 
@@ -78,17 +89,14 @@ class Writes:
     def set_aside(self, suffix: str, into: Path | None = None) -> dict[Path, Path]:
         """Rename the new folders, so that the next run neither resumes from them nor mixes in."""
         moves = {}
-        for folder in self.new_folders():
-            if folder != self._tmp:
-                name = f"{folder.name}{suffix}"
-                places = (
-                    (into or folder.parent) / f"{name}{f'-{n}' if n > 1 else ''}"
-                    for n in range(1, 10**6)
-                )
-                moves[folder] = next(place for place in places if not os.path.lexists(place))
-                shutil.move(folder, moves[folder])
-                self.log.follow(folder, moves[folder])
+        for folder in self.outputs():
+            moves[folder] = move_aside(folder, suffix, into)
+            self.log.follow(folder, moves[folder])
         return moves
+
+    def outputs(self) -> list[Path]:
+        """The new folders that a later run would meet again."""
+        return [folder for folder in self.new_folders() if folder != self._tmp]
 
     def sets(self) -> Iterator[Written]:
         """Those that the script destroyed, and then those that are left."""

@@ -10,6 +10,10 @@ MERGE_FIX = (
     "save the adapter, then load the base model and the adapter in a process without ZeRO-3 and "
     "merge there"
 )
+_ALLOW_GATHERING = (
+    "set stage3_gather_16bit_weights_on_model_save, or zero3_save_16bit_model in accelerate's "
+    "YAML, to true"
+)
 LOAD_WHOLE = "before the DeepSpeed config or TrainingArguments exist, and outside zero.Init"
 
 #: How torch and the libraries complain of a tensor that has no elements and one dimension.
@@ -32,9 +36,10 @@ class Cause(NamedTuple):
     fix: str
 
 
-#: The trait of a script that calls ``from_pretrained`` inside a ``zero.Init`` of its own.
-BARE_INIT = "bare_init"
-UNTOLD = Cause(
+#: The traits of a script that calls ``from_pretrained`` inside a ``zero.Init`` of which
+#: transformers was not told, and of one where Lightning had entered it.
+BARE_INIT, LIGHTNING_INIT = "bare_init", "lightning_init"
+_UNTOLD = Cause(
     _PLACEHOLDER,
     f"(?s) from_pretrained .*\n{BARE_INIT}$",
     "from_pretrained runs inside the script's own zero.Init, of which transformers knows nothing, "
@@ -42,9 +47,22 @@ UNTOLD = Cause(
     "remove zero.Init; first create TrainingArguments with the config, or keep a "
     "transformers.integrations.HfDeepSpeedConfig(config), and from_pretrained partitions by itself",
 )
+_UNTOLD_BY_LIGHTNING = _UNTOLD._replace(
+    cause="Lightning runs configure_model and init_module inside zero.Init, of which transformers "
+    "knows nothing, so from_pretrained takes placeholders for weights",
+    fix="load the model outside them, as in __init__; or, to load it partitioned, first keep a "
+    "transformers.integrations.HfDeepSpeedConfig(strategy.config)",
+)
 #: The first that fits is taken.
 _CAUSES = [
-    UNTOLD,
+    _UNTOLD,
+    Cause(
+        r"^(KeyError|IndexError|StopIteration)",
+        r"trainer\.py save_model [^\n]*state_dict=\{\}",
+        "the config forbids gathering, so Trainer saves an empty state dict, and the model's saver "
+        "looks for a weight in it",
+        _ALLOW_GATHERING,
+    ),
     Cause(
         r"copying a param with shape torch\.Size\(\[0\]\)",
         "",
@@ -81,8 +99,13 @@ _CAUSES = [
         r"Cannot get 16bit model weights",
         "",
         "accelerate gathers a state dict only if the config allows it",
-        "set stage3_gather_16bit_weights_on_model_save, or zero3_save_16bit_model in accelerate's "
-        "YAML, to true",
+        _ALLOW_GATHERING,
+    ),
+    Cause(
+        r"DeepSpeed backend not set|Default process group has not been initialized",
+        r"state_dict|save_|GatheredParameters|__enter__",
+        "gathering needs the process group, which has been destroyed or was never started",
+        "save before accelerator.end_training() or destroy_process_group()",
     ),
     Cause(
         r"'NoneType' object (has no attribute '(items|keys|values)'|is not (iter|subscr))",
@@ -141,6 +164,10 @@ _CAUSES = [
 ]
 
 
+def untold(traits: Collection[str]) -> Cause:
+    return _UNTOLD_BY_LIGHTNING if LIGHTNING_INIT in traits else _UNTOLD
+
+
 def traceback_text(stack: Sequence[Sequence[Any]]) -> str:
     frames = (frame for frame in stack if "/pytest_zero3/" not in frame[0])
     return "\n".join(f"{file} {function} {source}" for file, _, function, source in frames)
@@ -155,4 +182,5 @@ def cause_of(
     fitting = (
         c for c in _CAUSES if re.search(c.error, error, re.DOTALL) and re.search(c.place, text)
     )
-    return next(fitting, None)
+    found = next(fitting, None)
+    return untold(traits) if found is _UNTOLD else found

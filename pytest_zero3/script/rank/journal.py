@@ -20,6 +20,8 @@ MODEL_NAME = "pretrained_model_name_or_path"
 _hosts: dict[int, Channel] = {}
 _noted: set[str] = set()
 reached: set[str] = set()
+#: What is known of who entered `zero.Init` last.
+init_traits: list[str] = []
 
 
 def begin(host: Channel) -> None:

@@ -14,8 +14,8 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from pytest_zero3.script.advice.crashes import BARE_INIT, LOAD_WHOLE, UNTOLD
-from pytest_zero3.script.rank.journal import reached, script_line, tell
+from pytest_zero3.script.advice.crashes import BARE_INIT, LOAD_WHOLE, untold
+from pytest_zero3.script.rank.journal import init_traits, reached, script_line, tell
 from pytest_zero3.script.rank.lending import on_cpu
 from pytest_zero3.unsharded import unsharded
 from pytest_zero3.weights import partitions
@@ -51,7 +51,7 @@ def _fresh(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_in_bare_init() -> bool:
-    from transformers.integrations import is_deepspeed_zero3_enabled
+    from transformers.modeling_utils import is_deepspeed_zero3_enabled
 
     zero = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
     return bool(zero and zero.top_level_context) and not is_deepspeed_zero3_enabled()
@@ -60,7 +60,7 @@ def _is_in_bare_init() -> bool:
 def checked(name: str, load: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
     """Call ``load(**kwargs)``, and tell the controller whether it gave the weights in the file."""
     if is_bare := _is_in_bare_init():
-        tell({"kind": "traits", "words": [BARE_INIT]})
+        tell({"kind": "traits", "words": [BARE_INIT, *init_traits]})
     try:
         loaded = load(**_fresh(kwargs))
     except Exception as error:
@@ -73,7 +73,8 @@ def checked(name: str, load: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
         truth, again = (_without_zero(load, kwargs, seed) for seed in (0, 1))
         findings = _compare(live, truth, again)
         if is_bare:
-            findings = [replace(each, cause=UNTOLD.cause, fix=UNTOLD.fix) for each in findings]
+            why = untold(init_traits)
+            findings = [replace(each, cause=why.cause, fix=why.fix) for each in findings]
         tell(
             {
                 "kind": "checked",

@@ -24,6 +24,7 @@ from pytest_zero3.script.rank import (
     journal,
     lightning,
     llamafactory,
+    metrics,
     observe,
     optimizers,
     peft,
@@ -61,6 +62,7 @@ def install(plan: Plan, device: str) -> None:
         peft.install(plan)
         persistence.install()
         data.install(plan)
+        metrics.install()
     llamafactory.install(plan)
     # Last, so that it sees what the script gets, and not the loads that check a twin.
     observe.install(models := Models(plan))

@@ -9,8 +9,15 @@ from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.frameworks import engines
-from pytest_zero3.script.advice.crashes import MERGE_FIX
-from pytest_zero3.script.rank.journal import called_by_script, callers, reach, script_line, tell
+from pytest_zero3.script.advice.crashes import LIGHTNING_INIT, MERGE_FIX
+from pytest_zero3.script.rank.journal import (
+    called_by_script,
+    callers,
+    init_traits,
+    reach,
+    script_line,
+    tell,
+)
 from pytest_zero3.script.rank.live import Models, describe_traits
 from pytest_zero3.weights import partitions
 from pytest_zero3.weights.findings import finding
@@ -58,6 +65,8 @@ def install(models: Models) -> None:
             reach("started")
         if wrapped.__name__ == "__enter__" and self.enabled:
             reach("partitioning")
+            package = next(callers("contextlib", "deepspeed"))[0]
+            init_traits[:] = [LIGHTNING_INIT] if "lightning" in package else []
         return wrapped(*args, **kwargs)
 
     @patching.wrap("watch-steps")

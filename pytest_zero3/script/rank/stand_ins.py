@@ -29,6 +29,8 @@ _MARKERS = {
     "gemma": ("<start_of_turn>", "<end_of_turn>"),
     "phi": ("<|end|>", "<|user|>", "<|assistant|>"),
 }
+#: Qwen's embeddings have more rows than tokens, so scripts add tokens without resizing them.
+_SPARE_ROWS = 32
 
 #: The folder of each name that has a stand-in. Each folder is a name of that stand-in too.
 folders: dict[str, str] = {}
@@ -83,7 +85,7 @@ def _make(plan: Plan, name: str, kind: str, why: str) -> str:
             if hasattr(part, field):
                 setattr(part, field, _POSITIONS)
         if part is not None and vars(part).get("vocab_size") == len(VOCABULARY):
-            part.vocab_size += len(markers)
+            part.vocab_size += len(markers) + _SPARE_ROWS * kind.startswith("qwen")
     # Frameworks tell a model's family by the name of its folder.
     folder = Path(tempfile.mkdtemp(prefix="stand-in-", dir=plan.scratch), Path(name).name or kind)
     folder.mkdir(exist_ok=True)
@@ -106,14 +108,17 @@ def install(plan: Plan) -> None:
             kwargs.pop("subfolder", None)
         return wrapped(folder or name, *args, **kwargs)
 
-    def tokenizer(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def tokenizer(wrapped: Any, cls: Any, args: Any, kwargs: Any) -> Any:
         name, args = take_first(args, kwargs, MODEL_NAME)
         if not (folder := folder_for(plan, name, kwargs)):
             return wrapped(name, *args, **kwargs)
         endings = ("_token", "_tokens", "_side", "model_max_length", "chat_template")
         options = {k: v for k, v in kwargs.items() if k.endswith(endings) and k != "use_auth_token"}
         options = {k: v for k, v in options.items() if not isinstance(v, bool | None)}
-        return tokenizer_with(_markers[folder], {**options, "name_or_path": str(name)})
+        made = tokenizer_with(_markers[folder], {**options, "name_or_path": str(name)})
+        if cls.__name__ == "AutoProcessor":  # It serves as a processor of text alone.
+            made.tokenizer = made
+        return made
 
     patching.wrap("stand-in-config")(from_folder)
     patching.wrap("stand-in-files")(from_folder)

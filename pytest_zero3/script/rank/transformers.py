@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+import math
+import os
 import re
 from typing import Any
 
@@ -16,7 +18,7 @@ from pytest_zero3.script.rank.journal import change, lower, note
 #: A twin keeps the vocabulary, so its logits take as much memory per token as the real model's.
 MAX_TOKENS = 128
 
-_LENGTHS = ("max_length", "max_seq_length", "max_completion_length")
+_LENGTHS = ("max_length", "max_seq_length", "max_completion_length", "response_length")
 _BATCH = ("per_device_train_batch_size", "per_device_eval_batch_size")
 _WORKERS = {"dataloader_num_workers": 1, "dataset_num_proc": 1}
 _PER_TOKEN = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids"}
@@ -28,11 +30,11 @@ _GPU_OPTIMIZER = re.compile(r"paged|bnb|apex|\dbit|npu|xla")
 def install(plan: Plan, device: str) -> None:
     @patching.wrap("training-arguments")
     def fit_arguments(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
-        if plan.steps:
-            _limit_steps(vars(self), plan.steps)
         if plan.tiny:
             _make_small_and_private(vars(self))
             data.note_trainer(type(self))
+        if plan.steps:
+            _limit_steps(vars(self), plan.steps)
         if device == "cpu":
             _drop_gpu_arguments(self)
         if isinstance(self.deepspeed, dict):
@@ -53,16 +55,29 @@ def install(plan: Plan, device: str) -> None:
             note("train_batch_size follows from the world size")
         return wrapped(*args, **kwargs)
 
+    patching.wrap("no-pytest-for-examples")(lambda *_: False)
+    patching.wrap("any-example-version")(_accept_version)
     if device == "cpu":
         patching.wrap("model-arguments")(_model_arguments)
     if plan.tiny:
         patching.wrap("short-sequences")(_short_sequences)
 
 
+def _accept_version(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+    try:
+        wrapped(*args, **kwargs)
+    except ImportError:
+        note("the script's demand for a later transformers is passed over")
+
+
 def _limit_steps(settings: dict[str, Any], steps: int) -> None:
     """End after a few steps, with the save that a long run would have made."""
     if not 0 < settings["max_steps"] <= steps:
         change(settings, "max_steps", steps)
+    if "total_episodes" in settings:  # PPO and its kin count these, and not steps.
+        sizes = (settings[name] for name in (_BATCH[0], configs.ACCUMULATION, "num_mini_batches"))
+        episodes = steps * int(os.environ["WORLD_SIZE"]) * math.prod(sizes)
+        change(settings, "total_episodes", min(settings["total_episodes"] or episodes, episodes))
     # The first steps of a long warm-up would not move 16-bit weights, and a stale save would pass.
     if (settings.get("warmup_steps") or 0) >= steps:
         change(settings, "warmup_steps", 1)
@@ -81,6 +96,10 @@ def _make_small_and_private(settings: dict[str, Any]) -> None:
         for name in _BATCH:
             lower(settings, name, 1)
         lower(settings, configs.ACCUMULATION, configs.MOST_ACCUMULATION)
+    # RLOO compares that many completions of a prompt, and PPO whitens no fewer than 8 rewards.
+    least = max(settings.get("rloo_k", 1), 8 if settings.get("whiten_rewards") else 1)
+    if least > 1:
+        change(settings, _BATCH[0], least)
     for name in settings.keys() & _WORKERS:
         lower(settings, name, _WORKERS[name])
     if settings["push_to_hub"]:
