@@ -77,11 +77,18 @@ def _trainer_use_cpu(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
     wrapped(*args, **kwargs)
     if self.deepspeed:
         _tell_deepspeed_of_ranks()
+    elif os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" and self.distributed_state:
+        # As on a GPU, and as Trainer has it with a config of its own. trl loads models by this.
+        self.distributed_state.distributed_type = import_module(
+            "accelerate"
+        ).DistributedType.DEEPSPEED
 
 
 def _no_empty_parameter_group(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
     made = wrapped(*args, **kwargs)
-    self.optimizer.param_groups[:] = [g for g in self.optimizer.param_groups if g["params"]]
+    # Where the config names the optimizer, Trainer holds accelerate's DummyOptim, which has none.
+    groups = getattr(self.optimizer, "param_groups", [])
+    groups[:] = [group for group in groups if group["params"]]
     return made
 
 

@@ -35,11 +35,12 @@ def with_cause(failure: Failure, situation: Situation, plan: Plan) -> Failure:
     error, frames = f"{failure.type}: {failure.message}", crashes.traceback_text(failure.stack)
     bugs = [] if failure.was_stopped else known.shown_by(error, [frames], situation)
     parts = list(map(_known_bug, bugs))
-    is_about_zero = failure.excuse in (None, BEFORE_ZERO) and situation.stage in (3, None)
+    is_about_zero = failure.excuse in (None, BEFORE_ZERO)
+    stage = 3 if situation.stage is None else situation.stage
     if (
         not bugs
         and is_about_zero
-        and (found := crashes.cause_of(error, failure.stack, situation.traits))
+        and (found := crashes.cause_of(error, failure.stack, situation.traits, stage))
     ):
         # Before ZeRO has started there are no placeholders, but it can be refused.
         if not (failure.excuse and found.place):

@@ -18,6 +18,10 @@ from pytest_zero3.world.records import JobResult, RankRecord, name_ranks
 COULD_NOT_RUN = "the script could not be run"
 BEFORE_ZERO = "ZeRO never ran, as the script failed before it started"
 
+_UNLIKE_TENSORS = (
+    "The ranks gave one collective tensors of unlike sizes or dtypes, or are in different "
+    "collectives. gloo aborts on that, where NCCL may hang or go on with wrong values."
+)
 _SHOWN_LINES = 40
 _SHOWN_REFUSALS = 20
 #: Before any engine is built, these mean a missing file, model or data set.
@@ -90,6 +94,8 @@ def _own_failure(name: str, result: JobResult) -> Failure | None:
         )
         if first.raised and _is_echo(first):
             lines.append(explain.one_sided_advice([first.raised["stack"]]))
+        if not first.raised and "op.preamble.length <= op.nbytes" in first.text("stderr"):
+            lines.append(_UNLIKE_TENSORS)
         shown = [first]
     else:
         return None
@@ -138,8 +144,13 @@ def _cause(record: RankRecord) -> str:
 
 
 def _tail(record: RankRecord) -> str:
-    lines = (record.text("stderr") or record.text("stdout")).splitlines()
-    return "\n".join(["", *lines[-_SHOWN_LINES:]])
+    text = record.text("stderr") or record.text("stdout")
+    # The reason for a fatal signal comes before Python's long list of every thread's frames.
+    before, fatal, stacks = text.partition("Fatal Python error")
+    lines = [*before.splitlines()[-_SHOWN_LINES:], *(fatal + stacks).splitlines()[:1]]
+    threads = [each.splitlines() for each in stacks.split("\n\n") if "hread 0x" in each]
+    # The main thread is listed last.
+    return "\n".join(["", *lines, *(threads[-1][: _SHOWN_LINES // 2] if threads else ())])
 
 
 def _is_echo(record: RankRecord) -> bool:

@@ -44,6 +44,7 @@ def shrink(given: Values, inherited: Values | None = None) -> Values:
         if type(whole.get(name)) is int:
             small[name] = HEAD_COUNT if given.get(name, heads) == heads else 1
     _keep_unlike_layers(small, _first(whole, f"{LAYERS} depth"))
+    _keep_backbone_outputs(small, whole)
     _fit_rotary(small)
     return small
 
@@ -64,6 +65,16 @@ def _keep_unlike_layers(small: Values, count: object) -> None:
     for key, value in small.items():
         if "layer" in key and isinstance(value, list) and LAYER_COUNT < len(value) == count:
             small[key] = [value[0], next((each for each in value if each != value[0]), value[0])]
+
+
+def _keep_backbone_outputs(small: Values, whole: Values) -> None:
+    """A backbone hands on the states of some of its layers, so it keeps one layer for each."""
+    outputs = whole.get("out_features") or whole.get("out_indices")
+    if isinstance(outputs, list | tuple) and "num_hidden_layers" in small and "depths" not in whole:
+        last = small["num_hidden_layers"] = max(len(outputs), LAYER_COUNT)
+        small["out_indices"] = list(range(last - len(outputs) + 1, last + 1))
+        small["out_features"] = [f"stage{each}" for each in small["out_indices"]]
+        small.pop("stage_names", None)
 
 
 def _fit_rotary(small: Values) -> None:

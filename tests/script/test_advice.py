@@ -84,10 +84,16 @@ def read(fixed):
     with GatheredParameters(net[0].weight, enabled=fixed):
         net[0].weight[3]
 
+def engines_config(fixed):
+    net = layers()
+    net.config = transformers.LlamaConfig()
+    engine = build(net)
+    (engine.module if fixed else engine).config.is_encoder_decoder
+
 causes = {}
 for case in (placeholders_in_the_file, load_into_partitions, adapter_into_partitions, merge,
              none_off_rank_0, initialiser, adapter_reads_the_base, teacher,
-             outside_its_module, read):
+             outside_its_module, read, engines_config):
     try:
         case(False)
     except Exception as error:
@@ -118,6 +124,7 @@ FIXES = {
     "teacher": "an engine of its own",
     "outside_its_module": "register_external_parameter",
     "read": "read it inside",
+    "engines_config": "read engine.module.config",
 }
 
 
@@ -253,3 +260,81 @@ def test_each_framework_gets_a_fix_that_works_for_it(tmp_path, framework):
         assert "zero3_save_16bit_model" in text
         (tmp_path / "a.yaml").write_text(f"{yaml}  zero3_save_16bit_model: true\n")
     assert run(tmp_path, *args, script=PRELUDE + start + mended, HF_HUB_OFFLINE="1")[0] == 0
+
+
+LIGHTNING = """
+import lightning
+class Net(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        {early}
+    def configure_model(self):
+        {late}
+    def training_step(self, batch):
+        return self.net(**batch).loss
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+trainer = lightning.Trainer(strategy="deepspeed_stage_3", logger=False)
+trainer.fit(Net(), torch.utils.data.DataLoader(rows))
+"""
+LOAD = "self.net = load()"
+TELL = "self.kept = transformers.integrations.HfDeepSpeedConfig(self.trainer.strategy.config)"
+END = """
+accelerator = accelerate.Accelerator()
+model, loader = load(), torch.utils.data.DataLoader(rows)
+model, *_ = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader)
+{}
+"""
+STEPS = "accelerator.end_training()", "accelerator.get_state_dict(model)"
+TOKENS = """
+arguments = transformers.TrainingArguments("out", save_strategy="no")
+model = load()
+model.save_pretrained = lambda folder, state_dict, **_: state_dict["lm_head.weight"]
+trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+trainer.train()
+trainer.save_model()
+"""
+GATHERS = "  zero3_save_16bit_model: true\n"
+#: The script with its YAML's last line, words of the fix, and each way to follow it.
+WHOLE_SCRIPTS = {
+    "configure_model": (
+        (LIGHTNING.format(early="pass", late=LOAD), None),
+        "load the model outside them, as in __init__",
+        (LIGHTNING.format(early=LOAD, late="pass"), None),
+        (LIGHTNING.format(early="pass", late=f"{TELL}; {LOAD}"), None),
+    ),
+    "end_training": (
+        (END.format("; ".join(STEPS)), GATHERS),
+        "save before accelerator.end_training()",
+        (END.format("; ".join(STEPS[::-1])), GATHERS),
+    ),
+    "empty_state_dict": ((TOKENS, ""), "Trainer saves an empty state dict", (TOKENS, GATHERS)),
+}
+
+
+@nightly
+@pytest.mark.parametrize("name", WHOLE_SCRIPTS)
+def test_a_fault_of_a_whole_script_goes_with_its_fix(tmp_path_factory, name):
+    def outcome(script, yaml):
+        folder, args = tmp_path_factory.mktemp(name), ["--tiny", "--checks-itself"]
+        if yaml is not None:
+            start = "distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: 3\n"
+            (folder / "a.yaml").write_text(start + yaml)
+            args.append("--config=a.yaml")
+        return run(folder, *args, "train.py", script=PRELUDE + script, HF_HUB_OFFLINE="1")
+
+    broken, fix, *mended = WHOLE_SCRIPTS[name]
+    status, text = outcome(*broken)
+    assert (status, fix in text) == (1, True)
+    assert [outcome(*each)[0] for each in mended] == [0] * len(mended)
+
+
+@nightly
+def test_an_abort_in_gloo_shows_its_reason(tmp_path):
+    script = f"""{ENGINE}
+build(torch.nn.Linear(9, 9))
+own = torch.ones(8, dtype=[torch.float32, torch.bfloat16][RANK])
+torch.distributed.all_gather([own.clone(), own.clone()], own)
+"""
+    status, text = run(tmp_path, "--tiny", "-q", "train.py", script=script)
+    assert (status, "unlike sizes or dtypes" in text, "EnforceNotMet" in text) == (1, True, True)

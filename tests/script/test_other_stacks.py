@@ -6,7 +6,7 @@ import pytest
 
 from tests.cli.test_run import run
 from tests.script.test_stand_ins import CONFIG
-from tests.script.worlds import entries, nightly
+from tests.script.worlds import ENGINE, entries, nightly
 
 pytestmark = nightly
 
@@ -22,7 +22,8 @@ transformers.Trainer(model, arguments, train_dataset=rows).train()
 
 def on(folder, versions, script, *args):
     (folder / "versions.txt").write_text(versions)
-    options = "--tiny", "--versions=versions.txt", "--zero-stage=3", *args
+    stage = [] if "--zero-stage=2" in args else ["--zero-stage=3"]
+    options = "--tiny", "--versions=versions.txt", *stage, *args
     return run(folder, *options, "HF_HUB_OFFLINE=1", "train.py", script=script)
 
 
@@ -40,6 +41,55 @@ def test_helpers_give_way_to_that_accelerate(tmp_path):
     versions = "transformers 4.36.2\naccelerate 0.25.0\nsafetensors 0.4.1\nhuggingface_hub 0.20.2"
     _, text = on(tmp_path, versions, "import accelerate, transformers; print('imported')")
     assert "[rank 0] imported" in text
+
+
+def test_an_optimizer_in_the_config_and_what_transformers_examples_use(tmp_path):
+    optimizer = {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}
+    (tmp_path / "ds.json").write_text(json.dumps(CONFIG | optimizer))
+    script = """
+import evaluate, torch, transformers, transformers.testing_utils
+metric = evaluate.load("accuracy")
+arguments = transformers.TrainingArguments("out", deepspeed="ds.json")
+model = transformers.AutoModelForCausalLM.from_pretrained("acme/llama-7b")
+rows = [dict.fromkeys(["input_ids", "labels"], torch.arange(4, 20))] * 8
+trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows,
+    compute_metrics=lambda scores: metric.compute(predictions=[0], references=[1]))
+trainer.train()
+assert "eval_accuracy" in trainer.evaluate()
+"""
+    status, text = on(tmp_path, EARLY_2024.replace("4.37.2", "4.36.2"), script)
+    assert (status, "the metric accuracy is a stand-in" in text) == (0, True)
+
+
+def test_a_build_from_git_is_tried_as_the_releases_on_both_sides(tmp_path):
+    script = f"""{ENGINE}
+import peft
+step(engine := build(torch.nn.Linear(9, 9)))
+engine.save_checkpoint("out")
+if peft.__version__ == "0.15.0" and RANK == 0:
+    torch.save(engine.module.state_dict(), "out/weights.bin")
+"""
+    status, text = on(tmp_path, "peft 0.14.1.dev0\ndeepspeed 0.16.4", script, "--report=r.md")
+    assert (status, text.count("stage 3, 2 ranks  sound"), "peft 0.14.0" in text) == (1, 1, True)
+    assert sorted(path.name for path in tmp_path.glob("out*")) == ["out", "out-earlier"]
+    assert "--with peft==0.15.0" in (tmp_path / "r.md").read_text()
+
+
+def test_a_backward_that_passes_by_the_engine(tmp_path):
+    script = f"{ENGINE}engine = build(torch.nn.Linear(9, 9))\nloss = engine(torch.ones(9)).sum()\n"
+    args = "--zero-stage=2", "--checks-itself"
+    status, text = on(tmp_path, "deepspeed 0.16.4", f"{script}loss.backward()", *args)
+    assert (status, "call engine.backward(loss)" in text) == (1, True)
+    assert on(tmp_path, "deepspeed 0.16.4", f"{script}engine.backward(loss)", *args)[0] == 0
+
+
+def test_trl_loads_as_on_a_gpu_under_accelerates_launcher(tmp_path):
+    script = """
+        import datasets, trl
+        rows = datasets.load_dataset("acme/pairs", split="train")
+        trl.DPOTrainer("acme/Qwen3-4B", args=trl.DPOConfig("out"), train_dataset=rows).train()
+    """
+    assert on(tmp_path, "trl 1.8.0", script)[0] == 0
 
 
 def test_a_hybrid_has_a_layer_of_each_kind(tmp_path):

@@ -31,6 +31,11 @@ def main():
         "acme/private", num_labels=1)
     facts["head"] = list(head.score.weight.shape)
 
+    transformers.utils.check_min_version("99.0.0.dev0")
+    tokenizer = transformers.AutoProcessor.from_pretrained("/models/Qwen2.5-7B").tokenizer
+    rows = transformers.AutoConfig.from_pretrained("/models/Qwen2.5-7B").vocab_size
+    facts["spare"] = rows - len(tokenizer)
+
     quotes = datasets.load_dataset("acme/quotes").map(
         lambda row: {"size": len(row["quote"] + row["author"])}, remove_columns=["quote", "author"])
     facts["mapped"] = quotes["test_sft"].select(range(5000)).column_names
@@ -83,6 +88,10 @@ def test_a_stand_in_takes_a_new_head_and_is_found_by_its_name(outcome):
     facts, text = outcome
     assert facts["head"] == [1, 40]
     assert "/models/Qwen2.5-7B-Instruct is a random Qwen2ForCausalLM" in text
+
+
+def test_a_stand_in_for_qwen_has_room_for_added_tokens(outcome):
+    assert outcome[0]["spare"] > 10
 
 
 def test_data_has_the_columns_that_are_asked_of_it(outcome):

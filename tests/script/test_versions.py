@@ -56,7 +56,11 @@ RELEASES = {
     "transformers": {"4.48.0": "2025-01-10", "4.49.0": "2025-02-17"},
     "safetensors": {"0.4.1": "2023-11-27"},
 }
-CONFLICTS = [("accelerate==1.1.0", "safetensors==0.4.1"), ("peft==0.15.1", "transformers==4.48.0")]
+CONFLICTS = [
+    ("accelerate==1.1.0", "safetensors==0.4.1"),
+    ("transformers==4.48.0", "safetensors==0.4.1"),
+    ("peft==0.15.1", "transformers==4.48.0"),
+]
 
 
 @pytest.fixture
@@ -121,3 +125,29 @@ def test_a_helpers_pin_gives_way_to_a_replacement(choose):
 def test_the_libraries_that_a_report_is_about_do_not(choose):
     with pytest.raises(BuildError, match=r"no set of these versions works together: .*peft==0\.15"):
         choose("peft 0.15.1\ntransformers 4.48.0")
+
+
+def test_a_helper_gives_way_before_a_build_from_git(choose):
+    pins, _, _ = choose("transformers 4.49.0.dev0\nsafetensors 0.4.1")
+    assert {"transformers==4.48.0", "safetensors>=0.4.1"} < pins
+
+
+def test_usual_packages_are_installed_but_no_unknown_or_local_one(choose, tmp_path):
+    (tmp_path / "evaluate.py").touch()
+    script = "import evaluate, nobodys_package, diffusers\nfrom sklearn.metrics import f1_score"
+    pins, _, _ = choose("peft 0.15.0", script)
+    assert pins == {"peft==0.15.0", "deepspeed", "diffusers", "scikit-learn"}
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "later"),
+    [
+        ("transformers 4.49.0.dev0\npeft 0.14.0", [], ["transformers==4.49.0"]),
+        ("peft 0.14.1.dev0", [], ["peft==0.15.0"]),
+        ("peft 0.14.1.dev0", ["peft==0.14.0"], []),
+        ("peft 0.15.2.dev0\ntorch 2.3.0.dev20240101\naccelerate 0.25.0.dev0", [], []),
+    ],
+)
+def test_the_release_after_a_build_from_git(choose, tmp_path, text, overrides, later):
+    choose(text)
+    assert stack.later_releases(tmp_path / "report.txt", overrides) == later

@@ -32,3 +32,11 @@ def test_both_kinds_of_layer_stay():
     kinds = ["sliding_attention"] * 5 + ["full_attention"]
     small = shrink({"num_hidden_layers": 6, "layer_types": kinds})
     assert small == {"num_hidden_layers": 2, "layer_types": kinds[-2:]}
+
+
+def test_a_backbone_keeps_a_layer_for_each_output():
+    backbone = {"model_type": "beit", "num_hidden_layers": 24, "out_indices": [6, 12, 18, 24]}
+    backbone["out_features"] = [f"stage{each}" for each in backbone["out_indices"]]
+    small = shrink({"model_type": "zoedepth", "backbone_config": backbone})
+    made = transformers.ZoeDepthConfig.from_dict(small).backbone_config
+    assert (made.num_hidden_layers, list(made.out_indices)) == (4, [1, 2, 3, 4])

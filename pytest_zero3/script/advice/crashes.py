@@ -1,4 +1,4 @@
-"""The cause of an exception that ZeRO-3's placeholders or collectives are known to give."""
+"""The cause of an exception that ZeRO's placeholders, collectives or engine are known to give."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ class Cause(NamedTuple):
     place: str
     cause: str
     fix: str
+    #: Whether it needs partitioned parameters, and not just an engine.
+    needs_stage_3: bool = True
 
 
 #: The traits of a script that calls ``from_pretrained`` inside a ``zero.Init`` of which
@@ -100,6 +102,20 @@ _CAUSES = [
         "",
         "accelerate gathers a state dict only if the config allows it",
         _ALLOW_GATHERING,
+    ),
+    Cause(
+        r"^AttributeError: 'dict' object has no attribute",
+        r"\.config\.\w[^\n]*\Z",
+        "the model is wrapped in a DeepSpeed engine, whose config is DeepSpeed's own dictionary",
+        "read engine.module.config; where a library does this, try its other releases with --with",
+        needs_stage_3=False,
+    ),
+    Cause(
+        r"no attribute '(ipg_index|ipg_buffer)'|^TypeError: 'NoneType' object is not subscr",
+        r"(?s)\A(?!.*/runtime/engine\.py backward ).*/_tensor\.py backward .*/runtime/zero/",
+        "loss.backward() passes by the engine, which has then not set up its gradient buffers",
+        "call engine.backward(loss), or accelerator.backward(loss)",
+        needs_stage_3=False,
     ),
     Cause(
         r"DeepSpeed backend not set|Default process group has not been initialized",
@@ -174,13 +190,14 @@ def traceback_text(stack: Sequence[Sequence[Any]]) -> str:
 
 
 def cause_of(
-    error: str, stack: Sequence[Sequence[Any]], traits: Collection[str] = ()
+    error: str, stack: Sequence[Sequence[Any]], traits: Collection[str] = (), stage: int = 3
 ) -> Cause | None:
     """``error`` is ``Type: message``."""
     text = traceback_text(stack)
     text += f"\n{BARE_INIT}" if BARE_INIT in traits and " from_pretrained " in text else ""
+    possible = (each for each in _CAUSES if stage == 3 or not each.needs_stage_3)
     fitting = (
-        c for c in _CAUSES if re.search(c.error, error, re.DOTALL) and re.search(c.place, text)
+        c for c in possible if re.search(c.error, error, re.DOTALL) and re.search(c.place, text)
     )
     found = next(fitting, None)
     return untold(traits) if found is _UNTOLD else found

@@ -50,11 +50,15 @@ def _fresh(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {key: copy.copy(each) if type(each) is dict else each for key, each in kwargs.items()}
 
 
+def is_in_init() -> bool:
+    zero = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
+    return bool(zero and zero.top_level_context)
+
+
 def _is_in_bare_init() -> bool:
     from transformers.modeling_utils import is_deepspeed_zero3_enabled
 
-    zero = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
-    return bool(zero and zero.top_level_context) and not is_deepspeed_zero3_enabled()
+    return is_in_init() and not is_deepspeed_zero3_enabled()
 
 
 def checked(name: str, load: Callable[..., Any], kwargs: dict[str, Any]) -> Any:

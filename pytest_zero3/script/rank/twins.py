@@ -6,9 +6,11 @@ into a partitioned model is still under test.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import json
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -48,6 +50,8 @@ def install(plan: Plan) -> None:
             real = None if is_tiny_output(plan, name, kwargs) else values
             values = shrink(real) if real else values
             real_sizes.remember(str(name), real, values)
+        if values and loads.is_in_init():
+            _import_model(values.get("model_type"))
         return values, rest
 
     @patching.wrap("twin-model")
@@ -70,10 +74,25 @@ def install(plan: Plan) -> None:
         return loaded
 
 
+def _import_model(kind: object) -> None:
+    """A twin is built outside ``zero.Init``, and leaving that undoes decorators applied in it."""
+    import transformers
+
+    with unsharded(), contextlib.suppress(KeyError, ImportError):
+        transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[kind]]
+
+
 def _base_of_adapter(folder: Path) -> str | None:
     if (file := folder / "adapter_config.json").is_file() and not (folder / "config.json").exists():
         return str(json.loads(file.read_bytes())["base_model_name_or_path"])
     return None
+
+
+def _without_memory(module: Any, name: str, parameter: Any) -> Any:
+    """Not the meta device for all tensors, as some models compute settings with torch."""
+    if parameter is None or parameter.is_meta:
+        return None
+    return sys.modules["torch"].nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
 def _write_twin(cls: Any, name: str, hub_options: dict[str, Any], folder: str) -> None:
@@ -89,7 +108,7 @@ def _write_twin(cls: Any, name: str, hub_options: dict[str, Any], folder: str) -
         cls = getattr(transformers, (values.get("architectures") or [""])[0], cls)
     config = cls.config_class.from_dict(copy.deepcopy(values))
     with unsharded(), torch.random.fork_rng([]):
-        with torch.device("meta"):
+        with torch.nn.modules.module.register_module_parameter_registration_hook(_without_memory):
             count = sum(each.numel() for each in cls(copy.deepcopy(config)).parameters())
         if count > MAX_PARAMETERS:
             raise Zero3Error(
