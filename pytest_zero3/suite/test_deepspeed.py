@@ -179,3 +179,16 @@ def test_a_few_tensors_make_a_small_file(zero_world: ZeroWorld, tmp_path: Path) 
     zero_world.train(zero_world.initialize(model))
     torch.save(model[1].state_dict(), tmp_path / "head.bin")
     assert [finding.code for finding in check_weights(tmp_path / "head.bin", model[1])] == []
+
+
+def test_a_parameter_of_no_elements(zero_world: ZeroWorld) -> None:
+    """It lies inside rank 0's partition. Only the live model tells it from a placeholder."""
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Linear(2, 31))
+    model[0].register_parameter("empty", torch.nn.Parameter(torch.empty(0)))
+    zero_world.train(engine := zero_world.initialize(model))
+    truth = snapshot(engine)
+    engine.save_16bit_model(str(zero_world.tmp_path))
+    zero_world.barrier()
+    assert_same_weights(zero_world.tmp_path, truth)

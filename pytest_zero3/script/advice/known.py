@@ -34,6 +34,7 @@ SIGNS = {
     "repeated-layer-loses-a-name": "save_16bit_model",
     "repeated-layer-not-exported": _CONVERTED,
     "subset-file-is-bloated": "",
+    "empty-parameter-breaks-gather": r"partition_parameters\.py wait ",
     "export-holds-garbage": _CONVERTED,
     "tied-export-crashes": _CONVERTED,
     "export-casts-integer-buffers": _CONVERTED,

@@ -18,6 +18,7 @@ from pytest_zero3.script.rank.journal import MODEL_NAME, note, reached, take_fir
 from pytest_zero3.tiny.models import small_config, usual_class
 from pytest_zero3.tiny.names import guess_type
 from pytest_zero3.tiny.tokenizer import VOCABULARY, tokenizer_with
+from pytest_zero3.unsharded import unsharded
 
 HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
 #: Long enough for prose, which the tokenizer takes a character at a time.
@@ -74,6 +75,7 @@ def _is_on_hub(name: str, kwargs: dict[str, Any]) -> bool:
     return True
 
 
+@unsharded()  # It may be the first to import the model's code; see `twins._import_model`.
 def _make(plan: Plan, name: str, kind: str, why: str) -> str:
     import transformers
 
