@@ -12,10 +12,16 @@ _LIBRARY_FOLDERS = (os.path.realpath(sysconfig.get_path("stdlib")) + os.sep, f"{
 
 
 @cache
+def is_installed(filename: str) -> bool:
+    """Whether it is in a site-packages folder, as the packages that a stack links to are."""
+    return "-packages/" in os.path.realpath(filename)
+
+
+@cache
 def is_users(filename: str) -> bool:
     if filename.startswith("<"):
         return False
     filename = os.path.realpath(filename)
     if filename.startswith(f"{PACKAGE}/suite/"):
         return True
-    return "-packages/" not in filename and not filename.startswith(_LIBRARY_FOLDERS)
+    return not is_installed(filename) and not filename.startswith(_LIBRARY_FOLDERS)

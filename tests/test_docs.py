@@ -24,6 +24,16 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_a_section_find_it(page):
+    def anchors(file):
+        headings = re.findall(r"(?m)^#+ (.*)", file.read_text())
+        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", page.read_text())
+    assert [link for link in links if link[1] not in anchors(page.parent / (link[0] or page))] == []
+
+
 def test_the_examples_pass(tmp_path):
     files = {
         f"test_{page.stem.replace('-', '_')}_{number}.py": block

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from pytest_zero3 import WeightsError, Zero3Error, assert_full_shapes
+from tests.nightly import nightly
 
 pytestmark = pytest.mark.zero(stage=3, world_size=2)
 
@@ -96,6 +97,7 @@ def test_a_script_can_keep_its_own_stage(zero_launch, script, tmp_path):
     assert_full_shapes(tmp_path / "model.bin")
 
 
+@nightly
 def test_a_trainer_script_needs_no_change_for_a_cpu(zero_launch, script, tmp_path):
     text = """
         import sys, torch, transformers as tf

@@ -60,9 +60,9 @@ jobs:
       - run: TEST_ALL_STACKS=1 .venv/bin/python -m pytest tests/harm/test_hub.py
 
   scripts:
-    name: Posted commands on other stacks, and all advice
+    name: Posted commands on other stacks, all advice, and the slowest worlds
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v5
         with:
@@ -71,7 +71,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: bash .github/scripts/install.sh .venv
-      - run: TEST_ALL=1 .venv/bin/python -m pytest tests/script
+      - run: TEST_ALL=1 .venv/bin/python -m pytest tests/script tests/cli tests/world tests/test_zero_launch.py
 
   sweeps:
     name: Every architecture, adapter method and trainer

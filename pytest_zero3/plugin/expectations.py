@@ -9,6 +9,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from pytest_zero3 import libraries
+from pytest_zero3.frames import is_installed
 from pytest_zero3.known_bugs import KnownBug, Where
 from pytest_zero3.plugin import attached
 from pytest_zero3.plugin.selection import Shape
@@ -43,7 +44,7 @@ def _record(bug: KnownBug, error_type: str | None) -> attached.Bug:
 def _kind(error_type: str, report: pytest.TestReport) -> str:
     """A library's own ``assert`` is a crash like any other."""
     place = getattr(getattr(report.longrepr, "reprcrash", None), "path", "")
-    is_theirs = "-packages/" in place and not re.search(r"/(pytest_zero3|torch/testing)/", place)
+    is_theirs = is_installed(place) and not re.search(r"/(pytest_zero3|torch/testing)/", place)
     return "Crash" if error_type == "AssertionError" and is_theirs else error_type
 
 

@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from tests.nightly import nightly
 from tests.stacks import fixtures
 
 zero3 = fixtures.zero3
@@ -33,7 +34,10 @@ def run(zero3, tmp_path, tmp_path_factory, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(("version", "expected"), [("0.14.0", 0), ("0.15.0", 1), ("0.15.1", 0)])
+@pytest.mark.parametrize(
+    ("version", "expected"),
+    [("0.14.0", 0), ("0.15.0", 1), pytest.param("0.15.1", 0, marks=nightly)],
+)
 def test_modules_to_save_are_empty_in_one_release_of_peft(run, version, expected):
     status, tests = run("2025-03", f"peft=={version}", "test_modules_to_save_are_whole")
     assert status == expected
@@ -44,7 +48,8 @@ def test_modules_to_save_are_empty_in_one_release_of_peft(run, version, expected
 
 
 @pytest.mark.parametrize(
-    ("stack", "version", "expected"), [("2025-03", "4.49.0", 1), ("2026-02", "5.0.0", 0)]
+    ("stack", "version", "expected"),
+    [("2025-03", "4.49.0", 1), pytest.param("2026-02", "5.0.0", 0, marks=nightly)],
 )
 def test_the_adapter_file_is_empty_before_transformers_5(run, stack, version, expected):
     name = "test_sft_adapter_is_in_checkpoint"

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from pytest_zero3.cli import main
+from tests.nightly import nightly
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -45,6 +46,7 @@ def test_lora_looks_empty_at_stage_3_alone(tmp_path):
     assert f"{Path.home()}/" not in report
 
 
+@nightly
 def test_fabric_counts_zero_and_saves_whole(tmp_path):
     status, text = run(tmp_path, "--tiny", EXAMPLES / "fabric-counts-zero" / "train.py", ".")
     assert status == 0
@@ -52,6 +54,7 @@ def test_fabric_counts_zero_and_saves_whole(tmp_path):
     assert "Lightning gets accelerator='cpu' in place of 'cuda'" in text
 
 
+@nightly
 def test_gpt2_loses_a_key_and_its_weights_are_never_fetched(tmp_path):
     folder = EXAMPLES / "gpt2-keys-missing"
     status, text = run(

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.cli.test_run import run
-from tests.script.worlds import ENGINE, entries, nightly
+from tests.nightly import nightly
+from tests.script.worlds import ENGINE, entries
 
 CRASHES = """
 import json, traceback, peft, transformers

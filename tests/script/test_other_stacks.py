@@ -5,8 +5,9 @@ import json
 import pytest
 
 from tests.cli.test_run import run
+from tests.nightly import nightly
 from tests.script.test_stand_ins import CONFIG
-from tests.script.worlds import ENGINE, entries, nightly
+from tests.script.worlds import ENGINE, entries
 
 pytestmark = nightly
 

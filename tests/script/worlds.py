@@ -1,11 +1,6 @@
 """Helpers for the tests that run scripts in real worlds."""
 
-import os
 import re
-
-import pytest
-
-nightly = pytest.mark.skipif(not os.environ.get("TEST_ALL"), reason="runs with TEST_ALL=1")
 
 #: A small engine at stage 3, and a function for one step.
 ENGINE = """

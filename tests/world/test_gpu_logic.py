@@ -18,6 +18,7 @@ from pytest_zero3.suite import bugs, invariants
 from pytest_zero3.suite.recipes import Plain
 from pytest_zero3.suite.scenario import Case, Scenario
 from pytest_zero3.world import devices, launcher
+from tests.nightly import nightly
 from tests.world.simulation import DEADLINE, Script, Step, run
 
 ROOT = Path(__file__).parents[2]
@@ -210,6 +211,7 @@ def test_every_file_runs_once_in_each_kind_of_world(gpus, cores):
     assert {len(each.env["CUDA_VISIBLE_DEVICES"].split(",")) for each in sessions} == {min(gpus, 2)}
 
 
+@nightly
 def test_the_gpu_command_rehearses_both_worlds_and_reports_them(tmp_path):
     command = [sys.executable, ROOT / "dev.py", "gpu", "--here", "--report", tmp_path / "r.json"]
     env = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.nightly import nightly
 from tests.sessions import Session, eventually
 
 HIDING = """
@@ -290,6 +291,7 @@ work()
 USES_POOL = "def test_pool(zero_world): assert POOL.submit(abs, -1).result() == 1"
 
 
+@nightly
 def test_only_the_modules_that_start_threads_run_cold(tmp_path):
     files = {
         "test_a.py": "import os\ndef test_warm(zero_world): assert os.getpgrp() != os.getsid(0)",

@@ -10,7 +10,7 @@ import threading
 from traceback import FrameSummary
 from typing import IO, Any
 
-from pytest_zero3.frames import is_users
+from pytest_zero3.frames import is_installed, is_users
 
 Frames = list[FrameSummary]
 
@@ -100,4 +100,4 @@ def may_communicate(stack: Frames, thread: threading.Thread | None) -> bool:
         files.append(code.co_filename)
     if any(is_users(file) or any(part in file for part in _COMMUNICATING) for file in files):
         return True
-    return not any("-packages/" in file for file in files)
+    return not any(map(is_installed, files))
