@@ -79,9 +79,8 @@ def _trainer_use_cpu(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
         _tell_deepspeed_of_ranks()
     elif os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" and self.distributed_state:
         # As on a GPU, and as Trainer has it with a config of its own. trl loads models by this.
-        self.distributed_state.distributed_type = import_module(
-            "accelerate"
-        ).DistributedType.DEEPSPEED
+        kinds = import_module("accelerate").DistributedType
+        self.distributed_state.distributed_type = kinds.DEEPSPEED
 
 
 def _no_empty_parameter_group(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:

@@ -58,10 +58,9 @@ class Needs:
                 modules.add(module.partition(".")[0])
                 ends = (module.replace(".", "/") + end for end in (".py", "/__init__.py"))
                 places = [folder / end for end in ends for folder in (file.parent, cwd)]
-                own |= {module.partition(".")[0]} if any(map(Path.is_file, places)) else set()
-                new = [
-                    each for each in dict.fromkeys(places) if each.is_file() and each not in files
-                ]
+                if local := [each for each in dict.fromkeys(places) if each.is_file()]:
+                    own.add(module.partition(".")[0])
+                new = [each for each in local if each not in files]
                 files += new if len(files) < _MOST_FILES else []
         named |= {_USUAL[module] for module in (modules - own) & _USUAL.keys()}
         named |= {"bitsandbytes"} if any(map(_QUANTIZES.search, texts)) else set()

@@ -114,11 +114,7 @@ def choose(
     imports = needs.packages(found)
     wanted = {*versions.KNOWN, *imports} - (FRAMEWORKS - imports)
     # --with overrides the report, also where the report's own version cannot be installed.
-    replaced = {
-        canonicalize_name(o.target.name): o.target
-        for o in overrides
-        if isinstance(o.target, Requirement)
-    }
+    replaced = _by_name(overrides)
     pins: dict[str, Pin] = {}
     dates: list[datetime.date] = []
     if report:
@@ -164,11 +160,16 @@ def choose(
     return stack
 
 
+def _by_name(overrides: Sequence[Override]) -> dict[str, Requirement]:
+    """The overrides that name a package, as a path does not."""
+    targets = (each.target for each in overrides)
+    return {canonicalize_name(each.name): each for each in targets if isinstance(each, Requirement)}
+
+
 def later_releases(report: Path | None, requirements: Sequence[str]) -> list[str]:
     """For each library that the report built from git, the first release after that build."""
     found = versions.read(pasted.read(report) if report else "")
-    targets = (each.target for each in parse_overrides(requirements))
-    chosen = {canonicalize_name(each.name) for each in targets if isinstance(each, Requirement)}
+    chosen = _by_name(parse_overrides(requirements)).keys()
     later = []
     for name in sorted(found.first.keys() & _CORE - _UNUSABLE - chosen):
         build, floor = found.first[name].version, _FLOORS.get(name)

@@ -1,6 +1,5 @@
 """``tiny_model`` and its inputs, beyond text. TEST_ALL=1 also tries every type that is swept."""
 
-import os
 import warnings
 
 import pytest
@@ -10,6 +9,7 @@ from pytest_zero3.errors import Zero3Error
 from pytest_zero3.suite.sweeps.registries import architectures
 from pytest_zero3.tiny.data import default_loss
 from pytest_zero3.tiny.models import build_model
+from tests.nightly import nightly
 
 #: Each type, with its head and a part that only its images, its sound or its experts reach.
 PARTS = {
@@ -91,7 +91,7 @@ def test_a_model_that_takes_no_usual_image_says_so():
         default_loss(choosy("vit", "embeddings"))
 
 
-@pytest.mark.skipif(not os.environ.get("TEST_ALL"), reason="takes minutes; set TEST_ALL=1")
+@nightly
 def test_nearly_every_type_builds_small_and_runs():
     types, failed, text_alone = architectures(), [], []
     for kind, head in types.items():
