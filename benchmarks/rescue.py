@@ -61,6 +61,7 @@ def main(folder):
         "zero_to_fp32.py": (source / "zero_to_fp32.py", source, out, "--safe_serialization"),
         "zero_to_fp32.py to a torch file": (source / "zero_to_fp32.py", source, out),
         "rescue": (*rescue, source),
+        "rescue to bfloat16": (*rescue, source, "--dtype=bfloat16"),
         "rescue, held to a config": (*rescue, source, "--config", folder / "large" / "config"),
         "rescue, a tenth of the tensors": (*rescue, folder / "small" / "checkpoint"),
         "import torch": (idle,),

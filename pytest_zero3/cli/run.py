@@ -86,6 +86,7 @@ def run(args: argparse.Namespace) -> int:
     check_outputs([args.report], [*inputs, args.versions, args.stack])
     console = Console()
     console.subject = "versions"
+    chosen: set[str] = set()
 
     def attempt(launcher: Launcher, overrides: list[str]) -> render.RunSummary:
         notes, runs = [], []
@@ -96,6 +97,7 @@ def run(args: argparse.Namespace) -> int:
 
         wishes = args.stack, args.versions, overrides
         with stack.built(*wishes, posted, cwd, say, console.status) as environment:
+            chosen.update(environment.chosen if environment else ())
             found = launch.resolve(posted, options.config, cwd, environment)
             if not sizes and (found.processes or 0) > found.size:
                 say(f"{found.size} ranks in place of {found.processes}; --zero-world-size chooses")
@@ -129,7 +131,8 @@ def run(args: argparse.Namespace) -> int:
             launcher.device(size)
         summary = attempt(launcher, args.overrides)
         if args.tiny and _status(summary) != Status.FAULT:
-            summary = _after_the_build(args, summary, partial(attempt, launcher), console)
+            later = stack.later_releases(args.versions, chosen)
+            summary = _after_the_build(args, later, summary, partial(attempt, launcher), console)
     if args.report:
         write_output(args.report, render.to_markdown(summary, read_sources(inputs)))
     return _status(summary)
@@ -141,12 +144,13 @@ def _status(summary: render.RunSummary) -> Status:
 
 def _after_the_build(
     args: argparse.Namespace,
+    later: list[str],
     first: render.RunSummary,
     attempt: Callable[[list[str]], render.RunSummary],
     console: Console,
 ) -> render.RunSummary:
     """A build from git lies between two releases, and the later may have its bug or its API."""
-    if not (later := stack.later_releases(args.versions, args.overrides)):
+    if not later:
         return first
     console.say(f"\nthe report's build from git is newer than that, so next is {', '.join(later)}")
     for folder in (folder for each in first.runs for folder in each.kept if folder.exists()):

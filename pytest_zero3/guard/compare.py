@@ -17,7 +17,8 @@ from pytest_zero3.weights.checks.scan import dense
 from pytest_zero3.weights.checks.values import Tolerance, cast, difference, with_rounding
 from pytest_zero3.weights.findings import Finding, Tally
 from pytest_zero3.weights.references import Reference
-from pytest_zero3.weights.streaming import STRETCH, as_bytes, same_bits, stretches
+from pytest_zero3.weights.stored import Stored
+from pytest_zero3.weights.streaming import STRETCH, same_bits, stretches
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -126,7 +127,8 @@ class Comparison:
         Returns how many values the files had there.
         """
         covered = 0
-        for place, found in stretches(saved, key, start, stop):
+        for place, stretch in stretches(saved, key, start, stop):
+            found = stretch.tensor()
             expected = values[place - offset : place - offset + len(found)].cpu()
             covered += len(found)
             if _is_same(found, expected):
@@ -157,7 +159,7 @@ def digest(parts: Iterable[Tensor], saved: str, live: str) -> int:
     """The checksum of some values, after the cast between a file's dtype and the model's."""
     checksum = 0
     for part in parts:
-        checksum = zlib.crc32(as_bytes(cast(part.cpu(), saved, live)).numpy().data, checksum)
+        checksum = zlib.crc32(Stored.of(cast(part.cpu(), saved, live)).data.data, checksum)
     return checksum
 
 

@@ -109,6 +109,6 @@ def _digests_for(look: Comparison, ranks: list[int]) -> dict[str, list[int]]:
         dtypes = saved.specs[key].dtype, look.live.manifest.specs[own].dtype
         for rank in ranks:
             region = partitions.region_of(look.live.tensors[own], rank)
-            parts = (values for _, values in stretches(saved, key, *region))
+            parts = (values.tensor() for _, values in stretches(saved, key, *region))
             digests[str(rank)].append(digest(parts, *dtypes))
     return digests

@@ -11,7 +11,7 @@ from pytest_zero3.guard.compare import Comparison, RankReport, report
 from pytest_zero3.guard.exports import SetOutcome, outcome
 from pytest_zero3.guard.live import Live
 from pytest_zero3.guard.meeting import Meeting
-from pytest_zero3.weights.base import Damaged
+from pytest_zero3.weights.base import Damaged, Spec
 from pytest_zero3.weights.findings import Finding
 from pytest_zero3.weights.formats import rank_files
 from pytest_zero3.weights.formats.rank_files import RankFile, Tag, section
@@ -52,9 +52,10 @@ class _OwnFiles:
             ties = section(self.model and self.model.content, "shared_params")
             return {"lengths": [], "groups": [], "ties": dict(ties)}
         state = self.optimizer.optimizer if self.optimizer else {}
+        flats = state.get("single_partition_of_fp32_groups", ())
         groups = self.model and self.model.content.get("param_shapes")
         return {
-            "lengths": [each.numel() for each in state.get("single_partition_of_fp32_groups", ())],
+            "lengths": [Spec.of(each).numel for each in flats],
             "groups": [{key: list(shape) for key, shape in each.items()} for each in groups or ()],
             "ties": {},
         }
@@ -98,7 +99,7 @@ class _OwnFiles:
         if groups and all(each["lengths"] for each in outlines):
             assert self.optimizer is not None
             content: dict[str, Any] = {"module": {}, "param_shapes": groups}
-            names = RankFile(self.folder, content, self.optimizer.copy)
+            names = RankFile(self.folder, content)
             optimizers = self._with_others([each["lengths"] for each in outlines])
             tags.append((Tag(self.folder, [names], optimizers, False), False))
         return tags

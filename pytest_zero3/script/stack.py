@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -166,12 +166,11 @@ def _by_name(overrides: Sequence[Override]) -> dict[str, Requirement]:
     return {canonicalize_name(each.name): each for each in targets if isinstance(each, Requirement)}
 
 
-def later_releases(report: Path | None, requirements: Sequence[str]) -> list[str]:
-    """For each library that the report built from git, the first release after that build."""
+def later_releases(report: Path | None, chosen: Collection[str]) -> list[str]:
+    """The first release after each of the report's builds from git that ``--with`` left alone."""
     found = versions.read(pasted.read(report) if report else "")
-    chosen = _by_name(parse_overrides(requirements)).keys()
     later = []
-    for name in sorted(found.first.keys() & _CORE - _UNUSABLE - chosen):
+    for name in sorted(found.first.keys() & _CORE - _UNUSABLE - set(chosen)):
         build, floor = found.first[name].version, _FLOORS.get(name)
         if _is_from_git(found, name) and not (floor and build < floor.first):
             releases = (each.version for each in index.releases(name) if not each.yanked)

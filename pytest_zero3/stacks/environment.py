@@ -36,6 +36,8 @@ class Environment:
     changes: Mapping[str, tuple[str | None, str]] = field(default_factory=dict)
     #: What they changed without being named.
     forced: tuple[str, ...] = ()
+    #: The packages that overrides chose, by name or by path.
+    chosen: tuple[str, ...] = ()
 
     @property
     def python(self) -> Path:
@@ -160,7 +162,7 @@ class Builder:
         # An override that names the stack's own version needs no layer.
         same = {f"{n}=={found.version}" for n, found in base.installed.items() if found.from_index}
         lines = {name: line for name, line in lines.items() if line not in same}
-        result = replace(base, named=(*base.named, *chosen))
+        result = replace(base, named=(*base.named, *chosen), chosen=tuple(chosen))
         if not lines:
             return result
         label = " ".join([base.stack.name, *(f"--with {override.text}" for override in overrides)])

@@ -16,6 +16,8 @@ from pytest_zero3.weights.findings import Finding
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from pytest_zero3.weights.stored import Stored
+
 # A save may cast between these and still be sound.
 FLOATS = frozenset({"float16", "bfloat16", "float32", "float64"})
 
@@ -27,7 +29,7 @@ class Spec(NamedTuple):
     dtype: str
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Spec:
+    def of(cls, tensor: Tensor | Stored) -> Spec:
         return cls(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
 
     @property
@@ -46,15 +48,10 @@ class Spec(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A stretch of a flattened tensor, as a view of the file that holds it.
+    """A stretch of a flattened tensor, as a view of the file that holds it."""
 
-    It is on the meta device if that file is lost, or is left to another rank.
-    """
-
-    values: Tensor
+    values: Stored
     path: Path | None = None
-    #: Whether the file is mapped into memory, so that its pages can be given back.
-    is_mapped: bool = False
 
 
 #: Each key's spec, with the function that reads its values.

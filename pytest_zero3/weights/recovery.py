@@ -104,7 +104,7 @@ def is_anothers(folder: Path, adapter: str | None) -> bool:
 
 def _whole_keys(raw: Weights) -> set[str]:
     """The live and the saved names of its tensors. There are none if a trained one is lost."""
-    lost = {key for key in raw if any(piece.values.is_meta for piece in in_files(raw, key))}
+    lost = {key for key in raw if any(piece.values.is_hollow for piece in in_files(raw, key))}
     if lost & raw.trained:
         return set()
     keys = {key for key, spec in raw.specs.items() if spec.numel} - lost

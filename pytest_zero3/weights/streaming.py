@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from pytest_zero3.weights.base import Piece, Weights
-from pytest_zero3.weights.formats.mapped import release
+from pytest_zero3.weights.stored import Stored
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,7 +22,7 @@ def in_files(weights: Weights, key: str) -> list[Piece]:
 
 def stretches(
     weights: Weights, key: str, start: int = 0, stop: int | None = None
-) -> Iterator[tuple[int, Tensor]]:
+) -> Iterator[tuple[int, Stored]]:
     """The values from ``start`` to ``stop`` of the flattened tensor, each stretch with its place.
 
     Those in files that were not read are left out.
@@ -32,32 +32,16 @@ def stretches(
         return
     if not (pieces := in_files(weights, key)):
         whole = weights.load(key)
-        pieces = [
-            Piece((whole.dequantize() if whole.is_quantized else whole.to_dense()).reshape(-1))
-        ]
+        pieces = [Piece(Stored.of(whole.dequantize() if whole.is_quantized else whole.to_dense()))]
     offset = 0
-    for piece in pieces:
-        end = min(stop, offset + len(piece.values))
-        for place in range(max(start, offset), offset if piece.values.is_meta else end, STRETCH):
-            view = piece.values[place - offset : min(end, place + STRETCH) - offset]
+    for values, _ in pieces:
+        end = min(stop, offset + len(values))
+        for place in range(max(start, offset), offset if values.is_hollow else end, STRETCH):
+            view = values[place - offset : min(end, place + STRETCH) - offset]
             yield place, view
-            if piece.is_mapped:
-                release(view)
-        offset += len(piece.values)
-
-
-def as_bytes(values: Tensor) -> Tensor:
-    """A flat tensor's bytes, without a copy if it is contiguous."""
-    import torch
-
-    return values.reshape(-1).contiguous().view(torch.uint8)
+            view.release()
+        offset += len(values)
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
-    """Whether two flat tensors of one dtype hold the same bytes. NaN is then equal to itself."""
-    import numpy
-
-    left, right = as_bytes(a).numpy(), as_bytes(b).numpy()
-    if len(left) == len(right) and not len(left) % 8:  # Long words compare faster.
-        left, right = left.view("u8"), right.view("u8")
-    return bool(numpy.array_equal(left, right))
+    return Stored.of(a).has_bits_of(Stored.of(b))

@@ -76,6 +76,27 @@ if peft.__version__ == "0.15.0" and RANK == 0:
     assert "--with peft==0.15.0" in (tmp_path / "r.md").read_text()
 
 
+def test_a_checkout_is_not_replaced_by_the_release_after_a_build_from_git(tmp_path):
+    (tmp_path / "clone" / "peft").mkdir(parents=True)
+    (tmp_path / "clone" / "peft" / "__init__.py").touch()
+    (tmp_path / "clone" / "pyproject.toml").write_text('[project]\nname="peft"\nversion="0.14.9"')
+    script = f"{ENGINE}step(engine := build(torch.nn.Linear(9, 9)))\nengine.save_checkpoint('out')"
+    status, text = on(tmp_path, "peft 0.14.1.dev0\ndeepspeed 0.16.4", script, "--with=./clone")
+    assert (status, "peft 0.14.9" in text, "peft==0.15.0" in text) == (0, True, False)
+
+
+def test_a_buffer_that_zero_init_makes_in_another_shape_is_a_fault(tmp_path):
+    script = """
+import deepspeed, transformers
+from transformers.integrations import HfDeepSpeedConfig
+deepspeed.init_distributed()
+keep = HfDeepSpeedConfig({"train_batch_size": 2, "zero_optimization": {"stage": 3}})
+transformers.AutoModelForDepthEstimation.from_pretrained("acme/zoedepth-nyu")
+"""
+    status, text = on(tmp_path, "transformers 4.46.3\ndeepspeed 0.16.0", script)
+    assert (status, "other shapes" in text, "k_minus_1" in text) == (1, True, True)
+
+
 def test_a_backward_that_passes_by_the_engine(tmp_path):
     script = f"{ENGINE}engine = build(torch.nn.Linear(9, 9))\nloss = engine(torch.ones(9)).sum()\n"
     args = "--zero-stage=2", "--checks-itself"

@@ -128,7 +128,7 @@ def test_an_adapter_and_a_load_are_compared(outcome):
 LOADER = """
 import sys, deepspeed, transformers
 from transformers import modeling_utils
-from transformers.integrations import HfDeepSpeedConfig
+from transformers.integrations import HfDeepSpeedConfig, is_deepspeed_zero3_enabled
 
 deepspeed.init_distributed()
 keep = HfDeepSpeedConfig({"train_batch_size": 2, "zero_optimization": {"stage": 3}})
@@ -140,6 +140,13 @@ if "--broken" in sys.argv:
         return load(model, {k: v for k, v in state.items() if k != "model.norm.weight"}, *args)
     modeling_utils._load_state_dict_into_zero3_model = skip_the_norm
     transformers.AutoModelForCausalLM.from_pretrained("acme/llama-2b")
+    modeling_utils._load_state_dict_into_zero3_model = load
+    def finish(model, *args, real=transformers.LlamaForCausalLM.eval):
+        if is_deepspeed_zero3_enabled():
+            model.model.rotary_emb.inv_freq *= 2
+        return real(model)
+    transformers.LlamaForCausalLM.eval = finish
+    transformers.AutoModelForCausalLM.from_pretrained("acme/llama-3b")
 """
 
 
@@ -150,6 +157,7 @@ def test_a_load_that_skips_a_weight_is_a_fault_without_any_engine(tmp_path):
     states = [entries(text, name)[0][0] for name in ("llama-1b", "mixtral-8x7b", "llama-2b")]
     assert (status, states) == (1, ["whole", "whole", "BROKEN"])
     assert "not loaded from the file (1 key)\n    keys:  model.norm.weight\n" in text
+    assert "than they do without ZeRO (1 key)\n    keys:  model.rotary_emb.inv_freq\n" in text
 
 
 @nightly

@@ -140,14 +140,14 @@ def test_usual_packages_are_installed_but_no_unknown_or_local_one(choose, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("text", "overrides", "later"),
+    ("text", "chosen", "later"),
     [
         ("transformers 4.49.0.dev0\npeft 0.14.0", [], ["transformers==4.49.0"]),
         ("peft 0.14.1.dev0", [], ["peft==0.15.0"]),
-        ("peft 0.14.1.dev0", ["peft==0.14.0"], []),
+        ("peft 0.14.1.dev0", ["peft"], []),
         ("peft 0.15.2.dev0\ntorch 2.3.0.dev20240101\naccelerate 0.25.0.dev0", [], []),
     ],
 )
-def test_the_release_after_a_build_from_git(choose, tmp_path, text, overrides, later):
+def test_the_release_after_a_build_from_git(choose, tmp_path, text, chosen, later):
     choose(text)
-    assert stack.later_releases(tmp_path / "report.txt", overrides) == later
+    assert stack.later_releases(tmp_path / "report.txt", chosen) == later

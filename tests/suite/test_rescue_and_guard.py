@@ -137,9 +137,9 @@ def checkpoint_of(case, model, **options):
 @pytest.mark.zero(stage=3)
 @pytest.mark.parametrize("has_base", [True, False], ids=["whole", "without_frozen"])
 @pytest.mark.parametrize(
-    "scenario", sample(methods.test_method_saves, "loha", "vera", "p_tuning", "adalora")
+    "scenario", sample(methods.test_method_saves, "loha", "vera", "p_tuning", "adalora", "cpt")
 )
-def test_every_method_is_rescued(zero_world, request, scenario, has_base):
+def test_every_method_is_rescued(zero_world, request, capsys, scenario, has_base):
     """It must load as the adapter that peft saves without ZeRO does."""
     case = Case(scenario, zero_world, request.getfixturevalue)
     assert isinstance(case.recipe, Adapted)
@@ -155,6 +155,16 @@ def test_every_method_is_rescued(zero_world, request, scenario, has_base):
     if scenario.name == "cartridge" and not has_base:  # A frozen part of its prompt is lost.
         with pytest.raises(AssertionError, match=r"expected \[3, 64\] by adapter_config"):
             rescued(case, saved, "--config", str(by_peft))
+        return
+    if scenario.name == "cpt" and not has_base:
+        from safetensors.torch import load_file
+
+        out = case.new_folder() / f"rank{zero_world.rank}"
+        assert main(["rescue", str(saved), "-o", str(out), "--config", str(by_peft)]) == 2
+        assert "rescue that with --plain, build the model as for" in capsys.readouterr().err
+        change = load_file(rescued(case, saved, "--plain") / "model.safetensors")
+        (again := case.model()).load_state_dict(change, strict=False)
+        assert_same_weights(snapshot(again), truth)
         return
     folder = rescued(case, saved, "--config", str(by_peft))
     assert_same_weights(folder, truth)

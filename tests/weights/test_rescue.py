@@ -394,13 +394,18 @@ def test_a_file_larger_than_memory_is_streamed(rescue, out, tmp_path):
 
 
 def test_what_does_not_read_back_is_not_left(made, rescue, monkeypatch):
-    monkeypatch.setattr(writing, "as_bytes", lambda values: values.view(torch.uint8).flip(0))
+    def write(self, path, entries, real=writing.Writer._write_file):
+        real(self, path, entries)
+        whole = path.read_bytes()
+        path.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+
+    monkeypatch.setattr(writing.Writer, "_write_file", write)
     assert "does not read back" in rescue(made / "stage3", status=2)
 
 
 BARE = """
 import os, sys
-sys.modules.update(dict.fromkeys(["deepspeed", "transformers", "peft", "huggingface_hub"]))
+sys.modules.update(dict.fromkeys(["torch", "deepspeed", "transformers", "peft", "huggingface_hub"]))
 from pytest_zero3.cli import main
 from pytest_zero3.weights.rescue.writing import Writer
 if number := int(sys.argv.pop(1)):
@@ -409,7 +414,7 @@ sys.exit(main())
 """
 
 
-def test_it_needs_torch_alone_and_a_kill_leaves_no_folder(made, tmp_path):
+def test_it_needs_numpy_alone_and_a_kill_leaves_no_folder(made, tmp_path):
     def run(number):
         words = [int(number), "rescue", made / "trainer-lora", "-o", tmp_path / "out"]
         return subprocess.run([sys.executable, "-c", BARE, *map(str, words)]).returncode

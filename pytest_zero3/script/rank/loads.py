@@ -23,6 +23,9 @@ from pytest_zero3.weights.findings import Finding, Tally
 
 #: ``zero.Init`` casts to the config's dtype, so values may have been rounded twice.
 _ROUNDING = 2**-6
+_MISSHAPEN = "the loader took a shape from a placeholder, or from another tensor"
+_SKIPPED = "under ZeRO-3 the loader skipped them, or initialised them afterwards"
+_COMPUTED = "the model computes this buffer, and zero.Init changes how torch makes new tensors"
 _FIX = f"load the model {LOAD_WHOLE}"
 
 
@@ -30,7 +33,7 @@ def _model(loaded: Any) -> Any:
     return loaded[0] if isinstance(loaded, tuple) else loaded
 
 
-def _without_zero(load: Callable[..., Any], kwargs: dict[str, Any], seed: int) -> dict[str, Any]:
+def _without_zero(load: Callable[..., Any], kwargs: dict[str, Any], seed: int) -> Any:
     import torch
     from transformers.utils import logging
 
@@ -42,7 +45,7 @@ def _without_zero(load: Callable[..., Any], kwargs: dict[str, Any], seed: int) -
         stack.callback(logging.set_verbosity, level)
         logging.set_verbosity_error()
         torch.default_generator.manual_seed(seed)
-        return dict(_model(load(**_fresh(kwargs))).state_dict())
+        return _model(load(**_fresh(kwargs)))
 
 
 def _fresh(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -74,8 +77,9 @@ def checked(name: str, load: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
     live = dict(_model(loaded).named_parameters(remove_duplicate=False))
     if any(map(partitions.is_partitioned, live.values())):
         live |= dict(_model(loaded).named_buffers(remove_duplicate=False))
-        truth, again = (_without_zero(load, kwargs, seed) for seed in (0, 1))
-        findings = _compare(live, truth, again)
+        plain, other = (_without_zero(load, kwargs, seed) for seed in (0, 1))
+        truth, again = (dict(m.named_buffers()) | m.state_dict() for m in (plain, other))
+        findings = _compare(live, truth, again, truth.keys() - plain.state_dict().keys())
         if is_bare:
             why = untold(init_traits)
             findings = [replace(each, cause=why.cause, fix=why.fix) for each in findings]
@@ -101,8 +105,13 @@ def _excuse_if_alike(error: Exception, load: Callable[..., Any], kwargs: dict[st
             tell({"kind": "excused", "error": type(error).__name__, "reason": reason})
 
 
-def _compare(live: dict[str, Any], truth: dict[str, Any], again: dict[str, Any]) -> list[Finding]:
-    """What differs between the two loads without ZeRO is new, and is in no file."""
+def _compare(
+    live: dict[str, Any], truth: dict[str, Any], again: dict[str, Any], computed: set[str]
+) -> list[Finding]:
+    """What differs between the two loads without ZeRO is new, and is in no file.
+
+    Nor are the ``computed`` buffers, which the model's own code fills.
+    """
     torch, tally = sys.modules["torch"], Tally()
     for key in (key for key in truth if key in live and not live[key].is_meta):
         tensor, expected = live[key], on_cpu(truth[key])
@@ -113,7 +122,7 @@ def _compare(live: dict[str, Any], truth: dict[str, Any], again: dict[str, Any])
                 "loading gave other shapes than it does without ZeRO",
                 expected=str(list(expected.shape)),
                 found=str(list(shape)),
-                cause="the loader took a shape from a placeholder, or from another tensor",
+                cause=_COMPUTED if key in computed else _MISSHAPEN,
                 fix=_FIX,
             )
             continue
@@ -127,6 +136,9 @@ def _compare(live: dict[str, Any], truth: dict[str, Any], again: dict[str, Any])
         wanted = expected.reshape(-1)[start:stop].double()
         if len(found) < len(wanted) or not len(found):  # It is on NVMe, or all padding.
             continue
+        if key in computed and tensor.is_floating_point():  # A mask holds its dtype's extremes.
+            most = torch.finfo(torch.float16).max
+            found, wanted = found.clamp(-most, most), wanted.clamp(-most, most)
         if not expected.equal(on_cpu(again[key])):
             is_unwritten = not found.abs().max() <= 100 * expected.abs().max()
             if is_unwritten or (len(found) > 1 and wanted.all() and not found.any()):
@@ -141,8 +153,10 @@ def _compare(live: dict[str, Any], truth: dict[str, Any], again: dict[str, Any])
             tally.add(
                 "wrong-values",
                 key,
-                "weights were not loaded from the file",
-                cause="under ZeRO-3 the loader skipped them, or initialised them afterwards",
+                "buffers hold other values than they do without ZeRO"
+                if key in computed
+                else "weights were not loaded from the file",
+                cause=_COMPUTED if key in computed else _SKIPPED,
                 fix=_FIX,
             )
     return tally.findings()

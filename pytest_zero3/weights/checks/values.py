@@ -15,7 +15,7 @@ from pytest_zero3.weights.checks.keys import Pairs
 from pytest_zero3.weights.checks.scan import CHUNK, Progress, chunks, dense
 from pytest_zero3.weights.findings import Finding, Tally
 from pytest_zero3.weights.peft_names import STARTS_CONSTANT
-from pytest_zero3.weights.streaming import as_bytes
+from pytest_zero3.weights.stored import Stored
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -226,7 +226,7 @@ def _slices(
 
 def _digest(tensor: Tensor) -> bytes:
     digest = hashlib.sha256(repr(Spec.of(tensor)).encode())
-    digest.update(as_bytes(tensor).numpy().data)
+    digest.update(Stored.of(tensor).data.data)
     return digest.digest()
 
 

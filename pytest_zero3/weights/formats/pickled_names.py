@@ -44,7 +44,7 @@ def _scan(file: IO[bytes], names: Names) -> None:
     try:
         for code, argument, _ in pickletools.genops(file):
             if code.name == "GLOBAL":
-                stack.append(_full_name(*str(argument).split(" ", 1)))
+                stack.append(full_name(*str(argument).split(" ", 1)))
                 names.setdefault(stack[-1], None)
             elif code.name == "MARK":
                 stack.append(_MARK)
@@ -73,6 +73,6 @@ def _pop_operands(stack: list[Any], operands: list[Any]) -> Any:
     return popped[-1] if popped else None
 
 
-def _full_name(module: str, name: str) -> str:
+def full_name(module: str, name: str) -> str:
     module = _MODULES.get(module, module)
     return f"{module}.{_BUILTINS.get(name, name) if module == 'builtins' else name}"

@@ -6,16 +6,15 @@ Below stage 3 the model's file also repeats the optimizer's weights. A few value
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_zero3.weights.base import Damaged
 from pytest_zero3.weights.findings import Finding, finding
 from pytest_zero3.weights.formats.archives import saved_as
 from pytest_zero3.weights.formats.rank_files import RANK_FILE, RankFile, Tag, mixed, section
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from pytest_zero3.weights.stored import Stored
 
 _SAMPLE = 1024
 #: Settings that every rank of a run shares. Others, such as paths, may be a rank's own.
@@ -73,7 +72,10 @@ def _groups(file: RankFile) -> list[Mapping[str, Any]]:
 def _optimizer_step(file: RankFile) -> int | None:
     holders = [*section(_inner(file), "state").values(), *_groups(file)]
     steps: list[Any] = [section(each).get("step") for each in holders]
-    numbers = [step.tolist() if hasattr(step, "tolist") else step for step in steps]
+    numbers = [
+        file.stored(step).numbers().item() if getattr(step, "shape", None) == () else step
+        for step in steps
+    ]
     return max((int(each) for each in numbers if isinstance(each, int | float)), default=None)
 
 
@@ -86,47 +88,48 @@ def _run(file: RankFile) -> str | None:
     if not (config := section(file.content, "ds_config")):
         return None
     settings = {name: config[name] for name in _SHARED_SETTINGS if name in config}
-    # repr() would tell the stand-ins of two equal objects apart.
-    plain = {name: value for name, value in settings.items() if "Inert" not in repr(value)}
+    # Objects are left out, as repr() would tell the stand-ins of two equal ones apart.
+    plain = json.dumps(settings, skipkeys=True, default=lambda _: None)
     return f"deepspeed {file.content.get('ds_version')} with {plain}"
 
 
-def _flats(file: RankFile) -> list[Tensor]:
+def _flats(file: RankFile) -> list[Stored]:
     names = ("fp32_flat_groups", "single_partition_of_fp32_groups")
-    return [flat.detach() for name in names for flat in file.optimizer.get(name, ())]
+    return [file.stored(flat) for name in names for flat in file.optimizer.get(name, ())]
 
 
 def _require_distinct(tag: Tag) -> None:
     """Find one rank's file copied over another's, where the archive has no name to tell by."""
-    import torch
+    import numpy
 
     seen: dict[bytes, RankFile] = {}
     for file in tag.optimizers:
         # Four short runs of each group, which touch few pages of a large file.
-        parts = []
+        parts = [numpy.empty(0)]
         for flat in _flats(file):
-            parts += [part[: _SAMPLE // 4].float().clone() for part in flat.view(-1).chunk(4)]
-            file.let_go(flat)
-        sample = torch.cat(parts) if parts else torch.empty(0)
+            starts = range(0, len(flat), -(-len(flat) // 4) or 1)
+            parts += [flat[at : at + _SAMPLE // 4].numbers().copy() for at in starts]
+            flat.release()
+        sample = numpy.concatenate(parts)
         # Ranks may hold equal constants, and weights that were cloned and are not yet trained.
-        if len(sample.unique()) < 16 or not tag.models[0].content.get("global_steps"):
+        if len(set(sample.tolist())) < 16 or not tag.models[0].content.get("global_steps"):
             continue
-        first = seen.setdefault(sample.numpy().tobytes(), file)
+        first = seen.setdefault(sample.tobytes(), file)
         if first is not file:
             raise _misplaced(file, f"the weights of {first.path.name}")
 
 
-def compare_copies(tag: Tag, copies: Iterator[tuple[int, Tensor, Tensor]]) -> list[Finding]:
+def compare_copies(tag: Tag, copies: Iterator[tuple[int, Stored, Stored]]) -> list[Finding]:
     """Hold the optimizer's files to the model's.
 
     ``copies`` gives, for each stretch of a parameter that both hold, its rank and the two copies.
     """
-    import torch
+    import numpy
 
     same: dict[int, list[bool]] = {}
     for rank, master, module in copies:
-        ours = master[:_SAMPLE].to(module.dtype).nan_to_num()
-        same.setdefault(rank, []).append(torch.equal(ours, module[:_SAMPLE].nan_to_num()))
+        both = master[:_SAMPLE].cast(module.dtype).numbers(), module[:_SAMPLE].numbers()
+        same.setdefault(rank, []).append(numpy.array_equal(*both, equal_nan=True))
     # Single weights may be set by hand between a step and the save, as by clamping.
     off = [rank for rank, found in same.items() if sum(found) < len(found) / 2]
     if off and any(all(found) and len(found) > 1 for found in same.values()):

@@ -10,12 +10,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_zero3.weights.base import Damaged
+from pytest_zero3.weights.base import Damaged, Spec
 from pytest_zero3.weights.findings import Finding, finding
 from pytest_zero3.weights.formats.files import damaged, read_text, refuse
-from pytest_zero3.weights.formats.mapped import copy_out, release
+from pytest_zero3.weights.formats.stored_archive import read_stored
 from pytest_zero3.weights.formats.unpickle import unpickle
+from pytest_zero3.weights.mapped import copy_out
 from pytest_zero3.weights.names import natural
+from pytest_zero3.weights.stored import Stored
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,26 +34,27 @@ _MOST_RANKS = 1_000_000
 @dataclass(eq=False)
 class RankFile:
     path: Path
+    #: Its tensors are ``Stored``, or torch's own if it took torch to read the file.
     content: Mapping[str, Any]
-    copy: Callable[[Tensor], Tensor]
-    #: Whether it only stands for a file that was not read. Its tensors are then on the meta device.
+    #: How to copy one of torch's tensors out of it.
+    copy: Callable[[Tensor], Tensor] = copy_out
+    #: Whether it only stands for a file that was not read.
     is_hollow: bool = False
 
     @classmethod
     def load(cls, path: Path) -> RankFile:
+        if isinstance(content := read_stored(path), Mapping):
+            return cls(path, content)
         content, copy = unpickle(path)
         if not isinstance(content, Mapping):
             raise damaged(path, f"a {type(content).__name__}", "a dict")
         return cls(path, content, copy)
 
-    @property
-    def is_mapped(self) -> bool:
-        return self.copy is copy_out and not self.is_hollow
-
-    def let_go(self, view: Tensor) -> None:
-        """Give back the memory that looking at one of its tensors took."""
-        if self.is_mapped:
-            release(view)
+    def stored(self, tensor: Tensor | Stored) -> Stored:
+        """One of its tensors, whichever way the file was read."""
+        if isinstance(tensor, Stored):
+            return tensor
+        return Stored.of(tensor, is_mapped=self.copy is copy_out)
 
     @property
     def optimizer(self) -> Mapping[str, Any]:
@@ -91,17 +94,18 @@ def optimizer_file_name(rank: int, precision: str = "") -> str:
 def hollow_model(like: RankFile, path: Path) -> RankFile:
     """Stands for another rank's model file at stage 3, which differs in its frozen parts alone."""
     frozen = section(like.content, "frozen_param_fragments")
-    fragments = {name: each.to("meta") for name, each in frozen.items()}
+    fragments = {
+        name: Stored.hollow(Spec.of(each).numel, Spec.of(each).dtype, each.itemsize)
+        for name, each in frozen.items()
+    }
     return RankFile(path, {**like.content, "frozen_param_fragments": fragments}, like.copy, True)
 
 
 def hollow_optimizer(path: Path, lengths: Sequence[int]) -> RankFile:
     """Stands for an optimizer's file whose flat partitions have these lengths."""
-    import torch
-
-    flats = [torch.empty(length, device="meta", dtype=torch.float32) for length in lengths]
+    flats = [Stored.hollow(length) for length in lengths]
     state = {"fp32_flat_groups": flats, "single_partition_of_fp32_groups": flats}
-    return RankFile(path, {"optimizer_state_dict": state}, torch.clone, True)
+    return RankFile(path, {"optimizer_state_dict": state}, is_hollow=True)
 
 
 def stage3_length(model: RankFile, size: int) -> int:

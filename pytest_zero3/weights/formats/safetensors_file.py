@@ -18,9 +18,11 @@ from pytest_zero3.weights.formats.files import (
     peek,
     refuse,
 )
-from pytest_zero3.weights.formats.mapped import copy_out, map_file
+from pytest_zero3.weights.mapped import copy_out, map_file
+from pytest_zero3.weights.stored import Stored
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
     from torch import Tensor
 
 #: safetensors' names for dtypes, with torch's.
@@ -78,22 +80,21 @@ def read_safetensors(path: Path) -> Weights:
     mapping = cache(lambda: _map(path, length))
 
     def pieces(name: str) -> list[Piece] | None:
-        import torch
-
         data, header = mapping()
         start, stop = header[name]["data_offsets"]
-        dtype, view = getattr(torch, specs[name].dtype, None), data[start:stop]
-        if dtype is None or not len(view) or int(view.storage_offset()) % dtype.itemsize:
+        spec, view = specs[name], data[start:stop]
+        if spec.dtype not in DTYPES.values() or not len(view):
             return None
-        return [Piece(view.view(dtype), path, is_mapped=True)]
+        values = Stored(view, *spec, len(view) // spec.numel, data)
+        return None if view.ctypes.data % values.itemsize else [Piece(values, path)]
 
     return Weights("safetensors", specs, load, path, pieces=pieces)
 
 
-def _map(path: Path, length: int) -> tuple[Tensor, dict[str, Any]]:
+def _map(path: Path, length: int) -> tuple[NDArray[Any], dict[str, Any]]:
     """The bytes after the header, and the header. safetensors has checked it, but hides offsets."""
     whole = map_file(path)
-    header = json.loads(whole[8 : 8 + length].numpy().tobytes())
+    header = json.loads(whole[8 : 8 + length].tobytes())
     return whole[8 + length :], header
 
 

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from pytest_zero3.weights.base import Piece, Spec, Weights, require_whole, tie_groups
 from pytest_zero3.weights.findings import Finding, finding
 from pytest_zero3.weights.formats.files import refuse
-from pytest_zero3.weights.formats.mapped import copy_out
 from pytest_zero3.weights.formats.pickled_names import pickled_names
 from pytest_zero3.weights.formats.unpickle import Inert, unpickle
+from pytest_zero3.weights.mapped import copy_out
+from pytest_zero3.weights.stored import Stored
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -57,7 +58,7 @@ def in_place(tensor: Tensor, path: Path, copy: Callable[[Tensor], Tensor]) -> li
 
     is_plain = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
     if is_plain and tensor.is_contiguous():
-        return [Piece(tensor.detach().view(-1), path, copy is copy_out)]
+        return [Piece(Stored.of(tensor, is_mapped=copy is copy_out), path)]
     return None
 
 

@@ -25,8 +25,8 @@ from pytest_zero3.weights.formats.files import (
     peek,
     refuse,
 )
-from pytest_zero3.weights.formats.mapped import copy_out, map_file
 from pytest_zero3.weights.formats.pickled_names import Names, pickled_names
+from pytest_zero3.weights.mapped import copy_out, map_file
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,7 +40,7 @@ _USUAL: Names = dict.fromkeys(
     )
 )
 # These would be inert here too, but a file that names them is no mere checkpoint.
-_RUNS_COMMANDS = re.compile(
+RUNS_COMMANDS = re.compile(
     r"(os|posix|nt|sys|subprocess|runpy|socket|shutil)\.[\w.]+"
     r"|(builtins|_?io)\.(eval|exec|compile|open|__import__)"
 )
@@ -87,7 +87,7 @@ def unpickle(path: Path) -> tuple[Any, Callable[[Tensor], Tensor]]:
     head, size = peek(path)
     if not is_torch_file(head):
         raise damaged(path, f"{size:,} bytes that start with {head[:12]!r}", "a torch file")
-    mappable = head.startswith(b"PK") and _can_map(path, size)
+    mappable = head.startswith(b"PK") and can_map(path, size)
 
     import torch
 
@@ -125,7 +125,7 @@ def _load(path: Path, names: Names, mappable: bool) -> Any:
             if "unable to mmap" not in str(error):
                 raise
         # The file is larger than memory. This is the same load, from a read-only mapping.
-        storage = map_file(path).untyped_storage()
+        storage = torch.from_numpy(map_file(path)).untyped_storage()
         with open(path, "rb") as file, torch.serialization._open_zipfile_reader(file) as archive:
             safe = torch._weights_only_unpickler
             return torch.serialization._load(
@@ -139,7 +139,7 @@ def _names_in(path: Path, size: int) -> Names:
     except (ValueError, zipfile.BadZipFile) as error:
         raise damaged(path, f"{size:,} bytes ({describe_exception(error)})") from None
     for name in names:
-        if _RUNS_COMMANDS.fullmatch(name):
+        if RUNS_COMMANDS.fullmatch(name):
             problem = f"loading it would run {name[:100]}, which is not on the allow-list"
             raise refuse(path, f"{problem}; save a plain state dict, or safetensors")
         if match := _SHARDED.fullmatch(name):
@@ -151,7 +151,8 @@ def _names_in(path: Path, size: int) -> Names:
     return names
 
 
-def _can_map(path: Path, size: int) -> bool:
+def can_map(path: Path, size: int) -> bool:
+    """Whether an archive's tensors can be used where they lie."""
     if not (entries := archives.entries(path)):
         raise damaged(path, f"{size:,} bytes of an incomplete zip archive")
     if any(entry.filename.endswith("/constants.pkl") for entry in entries):

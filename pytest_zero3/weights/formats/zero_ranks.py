@@ -6,6 +6,7 @@ Trained parameters are the optimizer's master copies, since those are what a res
 
 from __future__ import annotations
 
+import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,12 +18,12 @@ from typing import TYPE_CHECKING, Any
 from pytest_zero3.weights.base import Damaged, Parts, Piece, Spec, Weights, tie_groups
 from pytest_zero3.weights.findings import Finding, finding
 from pytest_zero3.weights.formats.files import damaged, describe_exception
-from pytest_zero3.weights.formats.mapped import release
 from pytest_zero3.weights.formats.rank_evidence import compare_copies, require_one_save
 from pytest_zero3.weights.formats.rank_files import RankFile, Tag, load_tag
 from pytest_zero3.weights.formats.state_dict import in_place
 from pytest_zero3.weights.formats.universal import parameter_files, universal_parts
 from pytest_zero3.weights.names import without_wrappers
+from pytest_zero3.weights.stored import Stored
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,19 +32,19 @@ if TYPE_CHECKING:
 class _Concatenation:
     """Flat tensors from the ranks' files, read as if laid end to end."""
 
-    def __init__(self, pieces: list[tuple[RankFile, Tensor]]) -> None:
+    def __init__(self, pieces: list[tuple[RankFile, Tensor | Stored]]) -> None:
         self.files = [file for file, _ in pieces]
-        self._pieces = [(file, flat.detach().reshape(-1)) for file, flat in pieces]
-        self._starts = [0, *accumulate(flat.numel() for _, flat in pieces)]
+        self._pieces = [file.stored(flat) for file, flat in pieces]
+        self._starts = [0, *accumulate(map(len, self._pieces))]
         self.numel = self._starts[-1]
-        self.dtype = Spec.of(pieces[0][1]).dtype
+        self.dtype = self._pieces[0].dtype
 
-    def views(self, start: int, count: int) -> Iterator[tuple[int, Tensor]]:
+    def views(self, start: int, count: int) -> Iterator[tuple[int, Stored]]:
         """The stretch, as a view of each piece that it touches, with that piece's number."""
         place = bisect_right(self._starts, start) - 1
         while count > 0:
             offset = start - self._starts[place]
-            view = self._pieces[place][1][offset : offset + count]
+            view = self._pieces[place][offset : offset + count]
             yield place, view
             start, count, place = start + len(view), count - len(view), place + 1
 
@@ -61,8 +62,7 @@ class _Spread:
         found, left = [], self.spec.numel
         for run in self.runs:
             for place, view in run.views(self.start, min(self.count, left)):
-                file = run.files[place]
-                found.append(Piece(view, file.path, file.is_mapped))
+                found.append(Piece(view, run.files[place].path))
                 left -= len(view)
         return found
 
@@ -72,10 +72,9 @@ class _Spread:
         whole = torch.empty(self.spec.numel, dtype=getattr(torch, self.spec.dtype), device="cpu")
         start = 0
         for piece in self.pieces():
-            whole[start : start + len(piece.values)] = piece.values
+            whole[start : start + len(piece.values)] = piece.values.tensor()
             start += len(piece.values)
-            if piece.is_mapped:
-                release(piece.values)
+            piece.values.release()
         return whole.view(self.spec.shape)
 
 
@@ -109,29 +108,35 @@ def _trained(tag: Tag) -> tuple[Parts, list[Finding]]:
 
 def _both_copies(
     spreads: Mapping[str, _Spread], model: RankFile
-) -> Iterator[tuple[int, Tensor, Tensor]]:
+) -> Iterator[tuple[int, Stored, Stored]]:
     module = model.content["module"]
     for name, spread in spreads.items():
         if name in module and tuple(module[name].shape) == spread.spec.shape:
-            flat = module[name].detach().reshape(-1)
+            flat = model.stored(module[name])
             for rank, view in spread.runs[0].views(spread.start, spread.count):
                 if len(view):
                     yield rank, view, flat[: len(view)]
-                    spread.runs[0].files[rank].let_go(view)
-                    model.let_go(flat)
+                    view.release()
+                    flat.release()
                 flat = flat[len(view) :]
 
 
-def _assemble(tag: Tag) -> Weights:
-    import torch
+def _module(file: RankFile) -> Parts:
+    """The tensors of the state dict in a model's file."""
+    torch = sys.modules.get("torch")
+    parts: Parts = {}
+    for name, value in file.content["module"].items():
+        if isinstance(value, Stored):
+            parts[name] = Spec.of(value), value.copy
+        elif torch and isinstance(value, torch.Tensor):
+            parts[name] = Spec.of(value), partial(file.copy, value.detach())
+    return parts
 
+
+def _assemble(tag: Tag) -> Weights:
     first = next((file for file in tag.models if not file.is_hollow), tag.models[0])
     stage3 = tag.is_stage3
-    module: Parts = {
-        name: (Spec.of(tensor), partial(first.copy, tensor.detach()))
-        for name, tensor in first.content["module"].items()
-        if isinstance(tensor, torch.Tensor)
-    }
+    module = _module(first)
     if not tag.optimizers:
         require_one_save(tag.without_hollow())
     trained, findings = _trained(tag)
@@ -155,9 +160,11 @@ def _assemble(tag: Tag) -> Weights:
     def pieces(name: str) -> list[Piece] | None:
         if isinstance(load := parts[name][1], _Spread):
             return load.pieces()
-        if module.get(sources[name]) is parts[name]:
-            return in_place(first.content["module"][sources[name]], first.path, first.copy)
-        return None
+        if module.get(sources[name]) is not parts[name]:
+            return None
+        if isinstance(value := first.content["module"][sources[name]], Stored):
+            return [Piece(value, first.path)]
+        return in_place(value, first.path, first.copy)
 
     return Weights(
         "deepspeed-universal" if tag.is_universal else "deepspeed",

@@ -202,6 +202,13 @@ class _Run:
 
     def _prompt(self, name: str, config: Mapping[str, Any], encoder: Entries) -> Entries:
         home, modules = f"{PROMPT_ENCODER}.{name}", {}
+        if config["peft_type"] == "CPT" and f"{home}.embedding.weight" not in encoder:
+            raise refuse(
+                self.source.path,
+                "CPT's prompt is frozen embeddings plus a trained change, and the rank files hold "
+                "only the change; rescue that with --plain, build the model as for training, and "
+                "load it with load_state_dict(..., strict=False)",
+            )
         if any(re.search(r"\.(\w+_head|transform|delta_embedding)\.", key) for key in encoder):
             width = next(iter(encoder.values())).spec.shape[-1]
             try:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_zero3.weights.base import Spec, Weights
+from pytest_zero3.weights.stored import Stored
 from pytest_zero3.weights.streaming import stretches
 
 if TYPE_CHECKING:
@@ -29,11 +30,9 @@ class Entry(NamedTuple):
         spec = Spec.of(tensor)
         return cls(spec, Weights("mapping", {"": spec}, lambda _: tensor), "")
 
-    def stretches(self) -> Iterator[Tensor]:
-        import torch
-
+    def stretches(self) -> Iterator[Stored]:
         for _, values in stretches(self.source, self.key):
-            yield values.to(getattr(torch, self.spec.dtype))
+            yield values.cast(self.spec.dtype)
 
     def load(self) -> Tensor:
         import torch

@@ -71,7 +71,7 @@ class Source:
             raise WeightsError([replace(file, message=message, keys=tuple(unnamed), fix=_FIX)])
         for key in needed:
             for piece in in_files(self.weights, key):
-                if piece.values.is_meta:
+                if piece.values.is_hollow:
                     values[str(piece.path)] += len(piece.values)
                     keys.setdefault(str(piece.path), []).append(key)
         if not values:

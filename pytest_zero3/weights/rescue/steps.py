@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from threading import Event
@@ -139,19 +138,6 @@ def _check(export: Export, request: Request, rescued: Rescued) -> None:
         rescued.notes.append(f"the keys were not all checked: {unchecked}")
 
 
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """Between such small operations torch's other threads spin, and slow the copy down."""
-    import torch
-
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 def _write(
     request: Request, source: Source, rescued: Rescued, progress: Callable[[str, int, int], None]
 ) -> None:
@@ -164,7 +150,7 @@ def _write(
     copied = entries if is_direct else list(source.entries(None).values())
 
     stop = Event()
-    with draft(request.output, needed) as folder, _one_thread(), ThreadPoolExecutor(1) as pool:
+    with draft(request.output, needed) as folder, ThreadPoolExecutor(1) as pool:
         checksums = pool.submit(failed_checksums, copied, stop)
         writer = Writer(
             folder, request.shard_size, lambda stage, done: progress(stage, done, total)

@@ -10,18 +10,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.weights.base import FLOATS, Spec
+from pytest_zero3.weights.base import Spec
 from pytest_zero3.weights.choose import read_one
 from pytest_zero3.weights.discover import discover
 from pytest_zero3.weights.formats.safetensors_file import DTYPES
 from pytest_zero3.weights.rescue.plan import Entries, Entry, Export
-from pytest_zero3.weights.streaming import as_bytes, same_bits, stretches
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from pytest_zero3.weights.streaming import stretches
 
 _CODES = {name: code for code, name in DTYPES.items()}
 
@@ -83,8 +79,8 @@ class Writer:
             for key in order:
                 is_finite = True
                 for values in entries[key].stretches():
-                    is_finite &= entries[key].spec.dtype not in FLOATS or _is_finite(values)
-                    self._advance("writing", file.write(as_bytes(values).numpy().data))
+                    is_finite &= values.is_finite()
+                    self._advance("writing", file.write(values.data.data))
                 if not is_finite:
                     _require_no_overflow(key, entries[key])
                     self.non_finite.append(key)
@@ -98,10 +94,10 @@ class Writer:
             place = 0
             for values in entry.stretches():
                 for _, found in stretches(written, key, place, place + len(values)):
-                    if not same_bits(found, values):
+                    if not found.has_bits_of(values):
                         raise _differs(export, key)
                 place += len(values)
-                self._advance("reading back", values.nbytes)
+                self._advance("reading back", len(values.data))
 
 
 def _header(specs: dict[str, Spec]) -> bytes:
@@ -117,14 +113,9 @@ def _header(specs: dict[str, Spec]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def _is_finite(values: Tensor) -> bool:
-    """A sum is far quicker to take, and is finite only if every value is."""
-    return bool(values.sum().isfinite() or values.isfinite().all())
-
-
 def _require_no_overflow(key: str, entry: Entry) -> None:
     as_held = entry._replace(spec=entry.source.specs[entry.key])
-    if all(map(_is_finite, as_held.stretches())):
+    if all(values.is_finite() for values in as_held.stretches()):
         problem = f"{key!r} has values too large for {entry.spec.dtype}"
         raise Zero3Error(f"{problem}; give --dtype bfloat16 or --dtype float32")
 
