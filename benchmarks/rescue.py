@@ -20,6 +20,7 @@ from timing import TORCHRUN, seconds
 RUNS = 5
 SAVES = Path(__file__).with_name("saves.py")
 LARGEST_TENSOR_MB = 32_000 * 1024 * 4 / 1e6
+IN_FLIGHT_MB = 2 * 2**22 / 1e6
 # A child's own high-water mark. The one in its rusage starts at that of this process.
 MEASURED = """
 import atexit, re, runpy, sys
@@ -56,15 +57,17 @@ def main(folder):
     train(folder / "large", 23)
     out, source = folder / "out", folder / "large" / "checkpoint"
     rescue = "pytest_zero3", "rescue", "--output", out
-    (idle := folder / "idle.py").write_text("import torch")
+    (idle := folder / "idle.py").write_text("from transformers import LlamaForCausalLM")
+    config = f"--config={folder / 'large' / 'config'}"
     rivals = {
         "zero_to_fp32.py": (source / "zero_to_fp32.py", source, out, "--safe_serialization"),
         "zero_to_fp32.py to a torch file": (source / "zero_to_fp32.py", source, out),
         "rescue": (*rescue, source),
         "rescue to bfloat16": (*rescue, source, "--dtype=bfloat16"),
-        "rescue, held to a config": (*rescue, source, "--config", folder / "large" / "config"),
+        "rescue, held to a config": (*rescue, source, config),
+        "rescue, with a config and --quick": (*rescue, source, config, "--quick"),
         "rescue, a tenth of the tensors": (*rescue, folder / "small" / "checkpoint"),
-        "import torch": (idle,),
+        "importing the model's class": (idle,),
     }
     runs = [{name: measure(out, *words) for name, words in rivals.items()} for _ in range(RUNS)]
     took = {name: statistics.median(run[name][0] for run in runs) for name in rivals}
@@ -75,8 +78,9 @@ def main(folder):
     report("rescue's speed over zero_to_fp32.py's", ratio, ratio >= 3, "3 or more")
     most = max(peak[name] for name in rivals if name.startswith("rescue"))
     report("rescue's peak MB", most, most < 500, "under 500")
-    growth = peak["rescue"] / peak["rescue, a tenth of the tensors"]
-    report("its memory for 210 tensors over 21", growth, growth < 1.05, "no more, within 5%")
+    growth = peak["rescue"] - peak["rescue, a tenth of the tensors"]
+    detail = f"none, give or take the {IN_FLIGHT_MB:.0f} that its two threads hold at a time"
+    report("its further MB for 210 tensors over 21", growth, growth < IN_FLIGHT_MB, detail)
 
     shutil.rmtree(folder / "large")
     train(folder / "verify", 23, "--verify")

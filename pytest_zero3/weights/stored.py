@@ -27,6 +27,8 @@ class Stored:
     itemsize: int
     #: The bytes of the storage that it is part of, if those are mapped from a file.
     storage: NDArray[Any] | None = None
+    #: All of that mapping that is known, which is at least the storage.
+    mapping: NDArray[Any] | None = None
     #: Whether it only stands for values in a file that is lost, or is left to another rank.
     is_hollow: bool = False
 
@@ -45,7 +47,8 @@ class Stored:
         dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
         whole = dense.untyped_storage()
         storage = view(whole, whole.nbytes()) if is_mapped and mapped.is_in_file(dense) else None
-        return cls(view(dense, dense.nbytes), tuple(dense.shape), dtype, dense.itemsize, storage)
+        data = view(dense, dense.nbytes)
+        return cls(data, tuple(dense.shape), dtype, dense.itemsize, storage, mapping=storage)
 
     @classmethod
     def hollow(cls, length: int, dtype: str = "float32", itemsize: int = 4) -> Stored:
@@ -64,8 +67,8 @@ class Stored:
 
     def release(self) -> None:
         """Give back the memory that looking at it took."""
-        if self.storage is not None and len(self):
-            mapped.release(self.data.ctypes.data, len(self.data), self.storage.ctypes.data)
+        if self.mapping is not None and len(self):
+            mapped.release(self.data.ctypes.data, len(self.data), self.mapping.ctypes.data)
 
     def tensor(self) -> Tensor:
         """A view of it, which must not be written to."""

@@ -85,7 +85,7 @@ def read_safetensors(path: Path) -> Weights:
         spec, view = specs[name], data[start:stop]
         if spec.dtype not in DTYPES.values() or not len(view):
             return None
-        values = Stored(view, *spec, len(view) // spec.numel, data)
+        values = Stored(view, *spec, len(view) // spec.numel, mapping=data)
         return None if view.ctypes.data % values.itemsize else [Piece(values, path)]
 
     return Weights("safetensors", specs, load, path, pieces=pieces)

@@ -13,9 +13,10 @@ import struct
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from pytest_zero3.weights.formats.files import peek
 from pytest_zero3.weights.formats.pickled_names import full_name
@@ -50,8 +51,8 @@ def read_stored(path: Path) -> Any:
     """The file's content with a ``Stored`` for each tensor, or None if it takes torch to read."""
     try:
         if can_map(path, peek(path)[1]):
-            with zipfile.ZipFile(path) as archive:
-                return _Unpickler(archive, map_file(path)).load()
+            with open(path, "rb") as file:
+                return _Unpickler(file, map_file(path)).load()
     except Exception:  # Corrupt bytes surface as almost any exception.
         return None
     return None
@@ -66,7 +67,7 @@ def _tensor(
     is_whole = min((offset, *shape)) >= 0 and len(view) == math.prod(shape)
     if flags or not is_whole or (len(view) and not is_in_order):
         raise _Unusual
-    return Stored(view.data, tuple(shape), view.dtype, view.itemsize, view.storage)
+    return replace(view, shape=tuple(shape))
 
 
 def _with_attributes(build: Callable[..., Any], kind: Any, arguments: Any, _state: Any) -> Any:
@@ -88,8 +89,9 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 
 # The unpickler written in C would allocate as large a memo as the file asks for.
 class _Unpickler(pickle._Unpickler):
-    def __init__(self, archive: zipfile.ZipFile, data: Any) -> None:
-        self._archive, self._data = archive, data
+    def __init__(self, file: IO[bytes], data: Any) -> None:
+        archive = zipfile.ZipFile(file)
+        self._file, self._archive, self._data = file, archive, data
         self._folder = archive.namelist()[0].partition("/")[0]
         if archive.read(f"{self._folder}/byteorder") != b"little":
             raise _Unusual
@@ -109,9 +111,10 @@ class _Unpickler(pickle._Unpickler):
         _, kind, key, _, length = identity
         dtype, itemsize = _STORAGES[kind]
         entry = self._archive.getinfo(f"{self._folder}/data/{key}")
-        magic, *lengths = _LOCAL_HEADER.unpack_from(self._data, entry.header_offset)
+        self._file.seek(entry.header_offset)  # A look at the mapping would leave pages in memory.
+        magic, *lengths = _LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size))
         start = entry.header_offset + _LOCAL_HEADER.size + sum(lengths)
         data = self._data[start : start + entry.file_size]
         if magic != b"PK\3\4" or len(data) != length * itemsize or start % itemsize:
             raise _Unusual
-        return Stored(data, (length,), dtype, itemsize, data)
+        return Stored(data, (length,), dtype, itemsize, storage=data, mapping=self._data)

@@ -32,7 +32,7 @@ def failed_checksums(entries: Iterable[Entry], stop: Event) -> list[Finding]:
     }
     failed = {}
     for data, piece, key in storages.values():
-        whole, checksum = Stored(data, data.shape, "uint8", 1, data), 0
+        whole, checksum = Stored(data, data.shape, "uint8", 1, mapping=piece.values.mapping), 0
         for start in range(0, len(whole), _BLOCK):
             if stop.is_set():
                 return []
