@@ -21,7 +21,7 @@ import pytest
 from pytest_zero3 import patching
 from pytest_zero3.frameworks import engines
 from pytest_zero3.patching import apply
-from pytest_zero3.plugin import _compat, examples
+from pytest_zero3.plugin import _compat, examples, expectations
 from pytest_zero3.settings import FOLDER_VARIABLE
 from pytest_zero3.world.messages import Error, Progress, Report, Setup, TestOrder
 from pytest_zero3.world.wire import Channel
@@ -105,8 +105,9 @@ class _RemoteInput(io.TextIOBase):
 class _Streamer:
     """The child's plugin: what pytest would print here goes to the controller."""
 
-    def __init__(self, host: Channel, config: pytest.Config) -> None:
+    def __init__(self, host: Channel, config: pytest.Config, device: str) -> None:
         self._host = host
+        self._device = device
         self._config = config
         #: The exception and the xfail reason of the report that pytest made last.
         self._facts: tuple[Error | None, str | None] = None, None
@@ -141,12 +142,24 @@ class _Streamer:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
+        error = describe_error(call.excinfo.value) if call.excinfo else None
+        option, style = item.config.option, item.config.option.tbstyle
+        if error and self._is_known(item, error):
+            # pytest's own styles parse every source file in the traceback, which nobody will see.
+            option.tbstyle = "native"
+        try:
+            report = yield
+        finally:
+            option.tbstyle = style
         self._facts = (
-            describe_error(call.excinfo.value) if call.excinfo else None,
+            error,
             None if item.config.option.runxfail else _compat.reason_to_expect_any_failure(item),
         )
         return report
+
+    def _is_known(self, item: Any, error: Error) -> bool:
+        bugs = expectations.known_bugs(item, item.callspec.params["_zero_shape"], self._device)
+        return any(bug.explains(error["type"], error["message"]) for bug in bugs)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
@@ -205,7 +218,7 @@ def _run(
     # It outlasts the test, whose threads may still enter a collective that another rank waits in.
     on_gpu = setup["device"] == "cuda"
     Heartbeat(host, *([Aborter().poll] if on_gpu else [])).start()
-    config.pluginmanager.register(_Streamer(host, config))
+    config.pluginmanager.register(_Streamer(host, config, setup["device"]))
     item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
     if on_gpu:
         _finish_collectives()

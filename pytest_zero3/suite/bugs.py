@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from functools import cache
 
 from pytest_zero3.known_bugs import KnownBug, recorded, records
 from pytest_zero3.world_ids import scenario_name
 
 
-def matches(pattern: str, test: str) -> bool:
+@cache
+def _any_of(*patterns: str) -> re.Pattern[str]:
     """Only ``*`` is special in a pattern, as brackets are part of a test's name."""
-    scenario = scenario_name(test)
-    return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), scenario) is not None
+    return re.compile("|".join(".*".join(map(re.escape, each.split("*"))) for each in patterns))
+
+
+def matches(pattern: str, test: str) -> bool:
+    return bool(_any_of(pattern).fullmatch(scenario_name(test)))
 
 
 def of_test(name: str) -> list[KnownBug]:
-    found = []
+    found, scenario = [], scenario_name(name)
     for key, record in records().items():
-        strict = any(matches(pattern, name) for pattern in record["scenarios"])
-        if strict or any(matches(pattern, name) for pattern in record.get("may_break", [])):
+        strict = bool(_any_of(*record["scenarios"]).fullmatch(scenario))
+        if strict or _any_of(*record.get("may_break", [])).fullmatch(scenario):
             bug = dataclasses.replace(recorded(key), strict=strict)
             if undefined := record.get("undefined_on"):
                 found.append(dataclasses.replace(bug, devices=undefined, failure="", strict=False))

@@ -49,7 +49,8 @@ def read_stacks(scratch: IO[bytes]) -> dict[int, Frames]:
     scratch.seek(0)
     return {
         int(thread[1], 16): [
-            FrameSummary(file, int(line), name) for file, line, name in _FRAME.findall(part)[::-1]
+            FrameSummary(file, int(line), name, lookup_line=False)
+            for file, line, name in _FRAME.findall(part)[::-1]
         ]
         for part in scratch.read().decode("unicode_escape", "replace").split("\n\n")
         if (thread := _THREAD.search(part))
