@@ -113,7 +113,8 @@ class Collector:
             text = f"rank {os.environ['RANK']} did not collect {nodeid}"
             channel.send({"kind": "not_collected", "text": "\n\n".join([text, *causes])})
             return None
-        modules = [*preload.modules_for(order["test"]["libraries"]), *order["learned"]]
+        modules = preload.modules_for(order["test"]["libraries"])
+        modules += preload.worth_keeping(order["learned"])
         preload.preload(
             modules, keep_cuda_off=self.setup["warm"] and self.setup["device"] == "cuda"
         )

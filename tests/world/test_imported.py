@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from pytest_zero3.world.worker import imported
+from pytest_zero3.world.worker import imported, preload
 
 
 @pytest.fixture
@@ -40,3 +40,11 @@ def test_a_child_learns_what_is_new_and_reports_all(load):
         "made_first": "3",
         "made_second": "4",
     }
+
+
+def test_a_host_keeps_only_so_many_architectures(monkeypatch):
+    monkeypatch.setattr(preload, "_architectures", set())
+    first = [f"transformers.models.kind{n}" for n in range(preload.MOST_ARCHITECTURES)]
+    assert list(preload.worth_keeping(first)) == first
+    later = ["transformers.models.late.modeling_late", "peft.tuners", f"{first[0]}.modeling"]
+    assert list(preload.worth_keeping(later)) == later[1:]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import re
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator
@@ -35,6 +36,10 @@ _AHEAD = {
     "numpy": [],
 }
 _LEARNED = {*_AHEAD, "multiprocessing", "concurrent", "encodings"}
+_ARCHITECTURE = re.compile(r"transformers\.models\.(\w+)")
+#: zero.Init patches every module class in the process, so each further one slows every test.
+MOST_ARCHITECTURES = 16
+_architectures: set[str] = set()
 #: The modules that this host will not try again.
 _passed_over: set[str] = set()
 
@@ -48,6 +53,16 @@ def modules_for(libraries: Collection[str]) -> list[str]:
 def worth_learning() -> list[str]:
     """The libraries' modules that this child has had to import."""
     return [name for name in imported.since_bookmark() if name.partition(".")[0] in _LEARNED]
+
+
+def worth_keeping(learned: Iterable[str]) -> Iterator[str]:
+    """Those of a child's imports that this host takes over."""
+    for name in learned:
+        match = _ARCHITECTURE.match(name)
+        if match and len(_architectures) < MOST_ARCHITECTURES:
+            _architectures.add(match[1])
+        if not match or match[1] in _architectures:
+            yield name
 
 
 def _fill_caches() -> None:
