@@ -44,6 +44,9 @@ _SUBCOMMANDS = {
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PYTHON = re.compile(r"python[\d.]*")
 _PREFIXES = ("env", "nohup", "time", "exec")
+#: These only choose where the command after their own options runs.
+_RUNNERS = re.compile(r"(uv|poetry|pdm|pixi|pipenv|hatch|conda|mamba|micromamba) run\b|srun\b")
+_TAKE_A_NAME = ("-n", "--name", "-p", "--prefix", "--python", "--with", "--extra", "--group", "-e")
 _SHELL_WORDS = re.compile(r"&&?|\|\|?|;|\d?>>?(&\d)?|&>")
 
 
@@ -95,6 +98,8 @@ def parse(given: Sequence[object], cwd: Path) -> Command:
     while words and not os.path.isfile(cwd / words[0]):
         if assignment := _VARIABLE.fullmatch(words[0]):
             variables[assignment[1]] = assignment[2]
+        elif _RUNNERS.match(" ".join(words[:2])) and (starts := _programs(words)):
+            del words[1 : starts[0]]
         elif words[0] not in _PREFIXES:
             break
         del words[0]
@@ -113,6 +118,16 @@ def parse(given: Sequence[object], cwd: Path) -> Command:
     return Command(tuple(words), variables, is_module=is_module)
 
 
+def _programs(words: list[str]) -> list[int]:
+    """The places of the words that could start a command. An environment may be named swift."""
+    return [
+        place
+        for place, name in enumerate(map(os.path.basename, words))
+        if name in LAUNCHERS or _PYTHON.fullmatch(name) or name.endswith((".py", ".sh"))
+        if words[place - 1] not in _TAKE_A_NAME
+    ]
+
+
 def _is_one_variable(word: str) -> bool:
     """Whether the spaces in it belong to a value, and do not set off a program."""
     return bool(_VARIABLE.fullmatch(word)) and not any(
@@ -128,6 +143,7 @@ def is_command_line(first: object, cwd: Path) -> bool:
     word, *more = first.removeprefix("$ ").split() or [""]
     name = os.path.basename(word)
     is_program = name in (*LAUNCHERS, *_PREFIXES, "bash", "sh") or _PYTHON.fullmatch(name)
+    is_program = is_program or _RUNNERS.match(first.removeprefix("$ "))
     return bool(is_program or _VARIABLE.fullmatch(word) or (more and word.endswith(".py")))
 
 

@@ -65,7 +65,8 @@ class Needs:
         named |= {_USUAL[module] for module in (modules - own) & _USUAL.keys()}
         named |= {"bitsandbytes"} if any(map(_QUANTIZES.search, texts)) else set()
         named |= {"peft"} if "--use_peft" in posted.words else set()
-        named |= {"ms-swift"} if "swift" in modules and not (cwd / "swift").exists() else set()
+        is_checkout = (cwd / "swift" / "__init__.py").exists()
+        named |= {"ms-swift"} if "swift" in modules and not is_checkout else set()
         return cls(frozenset(modules), frozenset(named))
 
     def packages(self, found: versions.Versions) -> set[str]:

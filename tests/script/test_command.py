@@ -45,6 +45,9 @@ def launch(folder, line, config=None):
         ["A=1 B='x y' python3.11 -W ignore train.py --say 'a $b; c'"],
         ["$ A=1 \\\r\n B='x y' nohup\xa0/opt/bin/python train.py \\ \n --say 'a $b; c'\n"],
         ["env A=1 B='x y' train.py", "--say", "a $b; c"],
+        ["A=1 B='x y' uv run --no-sync --with trl --python python3.12 train.py --say 'a $b; c'"],
+        ["A=1", "B=x y", "conda", "run", "-n", "swift", "python", "train.py", "--say", "a $b; c"],
+        ["A=1 B='x y' srun --gres=gpu:8 -N 2 poetry run python train.py --say 'a $b; c'"],
     ],
 )
 def test_every_spelling_is_one_command(folder, given):

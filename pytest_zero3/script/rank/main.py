@@ -102,7 +102,7 @@ def _print_traceback(error: Exception, ours: bool) -> None:
 
 
 def _run(plan: Plan) -> None:
-    name, *args = swift.adapt(plan) if plan.program == "swift" and plan.tiny else plan.argv
+    name, *args = swift.adapt(plan) if plan.tiny and swift.is_started_by(plan) else plan.argv
     if plan.program == "deepspeed":
         arguments.act_as_deepspeed()
     sys.argv = [

@@ -16,8 +16,14 @@ from pytest_zero3.script.rank.journal import note
 
 _MODELS = ("model", "ref_model", "reward_model", "teacher_model")
 _DATA = ("dataset", "val_dataset")
+_ENTRY = re.compile(r"\bswift[./]cli[./](sft|pt|rlhf)(\.py)?$")
 _FORMS = {"grpo": "prompt", "ppo": "prompt", "kto": "unpaired", "gkd": "chat"}
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+
+
+def is_started_by(plan: Plan) -> bool:
+    """Its own command hands a file of ``swift.cli`` to torchrun, and so do many reporters."""
+    return plan.program == "swift" or bool(_ENTRY.search(plan.argv[0]))
 
 
 def adapt(plan: Plan) -> list[str]:
@@ -27,7 +33,7 @@ def adapt(plan: Plan) -> list[str]:
         for word in plan.argv
         for part in (word.split("=", 1) if word.startswith("--") else [word])
     ]
-    command = os.path.basename(words[0]).removesuffix(".py")
+    command = re.split(r"[./]", words[0].removesuffix(".py"))[-1]
     form = "text" if command == "pt" else "chat"
     if command == "rlhf":
         kind = words[words.index("--rlhf_type") + 1] if "--rlhf_type" in words[:-1] else "dpo"
