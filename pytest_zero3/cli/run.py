@@ -104,7 +104,13 @@ def run(args: argparse.Namespace) -> int:
             shapes = list(itertools.product(stages or [None], sizes or [found.size]))
             outputs: Literal["rename", "keep"] = "rename" if len(shapes) > 1 else "keep"
             script = Script(
-                found, cwd, options, environment, outputs=outputs, has_control=args.tiny
+                found,
+                cwd,
+                options,
+                environment,
+                outputs=outputs,
+                has_control=args.tiny,
+                is_about_installed=True,
             )
             scripts = [script] if argv else _stock(script)
             for (stage, size), each in itertools.product(shapes, scripts):

@@ -304,6 +304,7 @@ _TRANSFORMERS = [
         ["transformers.trainer:Trainer.create_optimizer"],
         "DeepSpeed drops an empty group that the scheduler has counted, which new torch rejects.",
         versions="transformers<5.3",
+        can_be_switched_off=True,
     ),
     Patch(
         "training-arguments",

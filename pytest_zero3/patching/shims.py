@@ -6,16 +6,22 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 from pytest_zero3.patching.apply import edit, is_switched_off, wrap
 
+#: The one shim that hides a bug which users have too, if their torch is this new.
+EMPTY_GROUP, STRICT_TORCH = "no-empty-parameter-group", ">=2.10"
+#: Each is called when that shim has removed a group.
+on_empty_group: list[Callable[[], None]] = []
+
 
 def install(device: str) -> None:
     """Have each shim that this device needs applied when its library is imported."""
-    wrap("no-empty-parameter-group")(_no_empty_parameter_group)
+    wrap(EMPTY_GROUP)(_no_empty_parameter_group)
     if device == "cpu":
         wrap("no-shared-memory-op")(lambda *_: None)
         wrap("wait-for-gathers")(_wait_for_gathers)
@@ -87,7 +93,11 @@ def _no_empty_parameter_group(wrapped: Any, self: Any, args: Any, kwargs: Any) -
     made = wrapped(*args, **kwargs)
     # Where the config names the optimizer, Trainer holds accelerate's DummyOptim, which has none.
     groups = getattr(self.optimizer, "param_groups", [])
-    groups[:] = [group for group in groups if group["params"]]
+    kept = [group for group in groups if group["params"]]
+    if len(kept) < len(groups) and not is_switched_off(EMPTY_GROUP):
+        groups[:] = kept
+        for listener in on_empty_group:
+            listener()
     return made
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_zero3.frames import is_users
+from pytest_zero3.patching.shims import STRICT_TORCH
 from pytest_zero3.script.advice import crashes, known, placeholders, saves
 from pytest_zero3.script.advice.situation import Situation
 from pytest_zero3.script.data_forms import FORMS
@@ -55,7 +56,7 @@ def _what_to_add(failure: Failure, frames: str, plan: Plan) -> Iterator[str]:
     tiny = "" if plan.tiny else "--tiny "
     if failure.type == "NameError":
         yield "The script uses a name that it never defines. Add the code that the poster left out."
-    elif failure.type == "ModuleNotFoundError":
+    elif failure.type in ("ModuleNotFoundError", "PackageNotFoundError"):
         yield "For a package, add --with NAME. Save a module of the poster's beside the script."
     elif failure.type == "ImportError":
         yield "For another release of a package, add --with NAME==VERSION."
@@ -74,7 +75,14 @@ def needs_control(failure: Failure) -> bool:
     """Whether an exception may have come from a twin, a stand-in or the script, and not ZeRO."""
     files = [frame[0] for frame in failure.stack if not _PASSES_ON.search(frame[0])]
     is_zeros = not files or re.search("/deepspeed/|/torch/distributed/", files[-1])
-    return not (failure.excuse or failure.is_explained or is_zeros)
+    # Stage 0 is DeepSpeed too, so it cannot clear a library's code for DeepSpeed.
+    is_glue = any(
+        not is_users(file)
+        and not _PASSES_ON.search(file)
+        and "deepspeed" in f"{name} {line}".lower()
+        for file, _, name, line in failure.stack[-2:]
+    )
+    return not (failure.excuse or failure.is_explained or is_zeros or is_glue)
 
 
 def after_control(failure: Failure, control: Failure | None) -> Failure:
@@ -130,6 +138,10 @@ def advice(evidence: Evidence, situation: Situation, log: SaveLog, plan: Plan) -
         parts.append("No known bug fits. Try other versions with --with, or run zero3 bisect.")
     lead = "warning: saved files cannot show it, but this config has the known bug"
     parts += [_known_bug(match, lead) for match in known.exposed_to(situation)]
+    lead = (
+        f"warning: a shim avoided it here, but with torch{STRICT_TORCH} this run has the known bug"
+    )
+    parts += [_known_bug(match, lead) for match in known.avoided(situation)]
     if lost := sum(kept.copies is None for kept in log.kept):
         parts.append(
             f"{lost} sets of weights were replaced or removed unjudged, as keeping them would have "

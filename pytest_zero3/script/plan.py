@@ -44,6 +44,8 @@ class Plan:
     is_control: bool = False
     #: The packages that take the place of a report's own versions, which are too old to run.
     too_old: list[str] = field(default_factory=list)
+    #: The version of torch that the script was meant for, if that is known.
+    torch: str | None = None
 
     def save(self) -> str:
         """Write it where the ranks can `load` it, and return that path."""

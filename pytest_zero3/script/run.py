@@ -55,6 +55,8 @@ class Script:
     label: str | None = None
     #: Whether a crash of no known cause is tried again without ZeRO. It must be a tiny run.
     has_control: bool = False
+    #: Whether the installed versions are the very ones that the user asks about.
+    is_about_installed: bool = False
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,10 @@ def run_script(
 def _planned(launcher: Launcher, script: Script, stage: int | None) -> Iterator[Plan]:
     plan = script.options.plan(script.launch, script.cwd, stage, launcher.new_folder("script"))
     if stack := script.environment:
-        plan = replace(plan, too_old=sorted(stack.stack.too_old - stack.changes.keys()))
+        too_old = sorted(stack.stack.too_old - stack.changes.keys())
+        plan = replace(plan, too_old=too_old, torch=stack.stack.reported_torch)
+    elif script.is_about_installed:
+        plan = replace(plan, torch=libraries.version("torch"))
     try:
         yield plan
     finally:

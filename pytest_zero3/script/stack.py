@@ -152,7 +152,8 @@ def choose(
             else date and date < floor.day
         )
     }
-    stack = replace(stack, too_old=frozenset(too_old))
+    torch = str(found.first["torch"].version) if "torch" in found.first else None
+    stack = replace(stack, too_old=frozenset(too_old), reported_torch=torch)
     loose = {n for n in pins if n not in _CORE or (n in found.first and _is_from_git(found, n))}
     stack = _workable(stack, loose, builder, say)
     if stack.date:

@@ -55,6 +55,8 @@ class Stack:
     too_old: frozenset[str] = frozenset()
     #: A version such as ``3.13``, or an executable's path. None means the running Python.
     python: str | None = None
+    #: The version of torch that a report names. It is not the one installed.
+    reported_torch: str | None = None
 
 
 #: Not resolved at all: the packages of the running interpreter.

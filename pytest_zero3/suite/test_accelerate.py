@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,27 @@ def save_state(accelerator: Any, engine: Any, folder: Path) -> None:
     accelerator.save_state(str(folder))
 
 
+def after_training_arguments(case: Case) -> Trained:
+    """As a trainer with an ``Accelerator`` of its own does, under ``accelerate launch``."""
+    import torch
+    from accelerate import Accelerator
+    from transformers import TrainingArguments
+
+    (file := case.fixture("tmp_path") / "config.json").write_text(json.dumps(case.config))
+    case.fixture("monkeypatch").setenv("ACCELERATE_DEEPSPEED_CONFIG_FILE", str(file))
+    case.fixture("monkeypatch").setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    TrainingArguments(str(case.new_folder()), report_to=[])
+    accelerator, model, folder = Accelerator(), case.model(), case.new_folder()
+    engine = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=0.01))[0]
+    case.world.train(engine)
+
+    def save() -> Path:
+        accelerator.save(accelerator.get_state_dict(engine), folder / "pytorch_model.bin")
+        return folder
+
+    return Trained(engine.module, save)
+
+
 INIT = {"init": True}
 
 
@@ -75,6 +97,7 @@ INIT = {"init": True}
     Scenario("get_state_dict", Plain(), get_state_dict),
     Scenario("get_state_dict_bf16", Plain(), get_state_dict, BF16),
     Scenario("get_state_dict_init", LLAMA, get_state_dict, {}, INIT, [STAGE_3, *TRANSFORMERS]),
+    Scenario("after_training_arguments", Plain(), after_training_arguments, marks=TRANSFORMERS),
     Scenario("save_model", UNTIED, save_model),
     Scenario("save_model_sharded", UNTIED, save_model, options={"max_shard_size": 300}),
     Scenario("save_model_torch", Plain(), save_model, options={"safe_serialization": False}),

@@ -71,6 +71,12 @@ def merged(case: Case) -> None:
     Scenario("lora", LORA, save_model),
     Scenario("lora_checkpoint", LORA, checkpoint),
     Scenario(
+        "empty_group",
+        LORA,
+        save_model,
+        marks=[pytest.mark.zero_without_shim("no-empty-parameter-group")],
+    ),
+    Scenario(
         "lora_gpt2_bf16", Adapted(base=Pretrained("gpt2"), target_modules=None), save_model, BF16
     ),
     Scenario("lora_bias", Adapted(base=Pretrained("qwen2"), bias="all"), save_model),

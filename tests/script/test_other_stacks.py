@@ -97,6 +97,28 @@ transformers.AutoModelForDepthEstimation.from_pretrained("acme/zoedepth-nyu")
     assert (status, "other shapes" in text, "k_minus_1" in text) == (1, True, True)
 
 
+@pytest.mark.parametrize(
+    ("more", "args", "status", "is_named"),
+    [
+        ("torch 2.10.0+cu128", [], 1, True),
+        ("torch 2.10.0", ["--with=transformers==5.2.0"], 0, False),
+        ("torch 2.10.0", ["--config=scheduled.json"], 0, False),
+        ("torch 2.9.1", [], 0, False),
+        ("", [], 0, True),
+    ],
+    ids=["strict_torch", "upgraded", "scheduled", "older_torch", "unknown_torch"],
+)
+def test_no_shim_hides_a_bug_of_the_reporters_torch(tmp_path, more, args, status, is_named):
+    scheduler = {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 2}}}
+    (tmp_path / "scheduled.json").write_text(json.dumps(CONFIG | scheduler))
+    script = TRAINER.replace(
+        "rows = ", "import peft; model = peft.get_peft_model(model, peft.LoraConfig())\nrows = "
+    )
+    versions = f"transformers 5.0.0\npeft 0.18.1\ndeepspeed 0.18.5\n{more}"
+    found, text = on(tmp_path, versions, script, *args)
+    assert (found, "[empty-group-breaks-the-scheduler]" in text) == (status, is_named)
+
+
 def test_a_backward_that_passes_by_the_engine(tmp_path):
     script = f"{ENGINE}engine = build(torch.nn.Linear(9, 9))\nloss = engine(torch.ones(9)).sum()\n"
     args = "--zero-stage=2", "--checks-itself"

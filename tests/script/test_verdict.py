@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from pytest_zero3.output.status import Status
+from pytest_zero3.script.diagnosis import needs_control
 from pytest_zero3.script.ending import COULD_NOT_RUN, Failure
 from pytest_zero3.script.loaded import LoadedWeights
 from pytest_zero3.script.saved import SavedWeights
@@ -42,3 +43,16 @@ def test_verdict(evidence, status, words):
     verdict = decide(evidence)
     assert (verdict.status, verdict.error is None) == (status, status == Status.SOUND)
     assert words in verdict.summary
+
+
+@pytest.mark.parametrize(
+    ("file", "line", "is_needed"),
+    [
+        ("/venv/site-packages/accelerate/accelerator.py", "x = State().deepspeed_plugins", False),
+        ("/venv/site-packages/accelerate/accelerator.py", "x = State().device", True),
+        ("/work/train.py", "run(deepspeed_config)", True),
+    ],
+)
+def test_stage_0_is_no_control_for_a_librarys_code_for_deepspeed(file, line, is_needed):
+    stack = [[file, 1, "__init__", line], ["/venv/site-packages/other.py", 2, "check", "raise"]]
+    assert needs_control(Failure("ValueError", "", "", 1, None, stack)) == is_needed

@@ -17,6 +17,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from pytest_zero3 import known_bugs
+from pytest_zero3.patching.shims import EMPTY_GROUP
 from pytest_zero3.script.advice.situation import Situation
 
 _TRAINER_SAVE = r"\bsave_model\b"
@@ -59,6 +60,8 @@ SIGNS = {
     "new-head-takes-wrong-shape": _LOADING,
     "mismatched-sizes-not-ignored": "ignore_mismatched_sizes",
     "experts-not-loaded": _LOADING,
+    "empty-group-breaks-the-scheduler": r"lr_scheduler\.py",
+    "accelerator-after-arguments": r"accelerator\.py __init__",
     "trainer-builds-no-engine": r"trainer\.py",
     "modules-to-save-empty": f"modules_to_save|trainable_token & {_TRAINER_SAVE} & !no_gather",
     "modules-to-save-copies-a-placeholder": "modules_to_save|ModulesToSave",
@@ -193,3 +196,10 @@ def exposed_to(situation: Situation) -> list[Match]:
         and situation.config
         and SILENT[bug.id](situation.config, situation.framework)
     ]
+
+
+def avoided(situation: Situation) -> list[Match]:
+    """The bugs that a shim kept from this run, and that the reporter's torch may have had."""
+    is_hit = EMPTY_GROUP in situation.traits and "scheduler" not in situation.config
+    bugs = (bug for bug in _present(situation) if bug.id == "empty-group-breaks-the-scheduler")
+    return [_match(bug, situation) for bug in bugs if is_hit]

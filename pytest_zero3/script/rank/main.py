@@ -10,6 +10,9 @@ import sys
 import traceback
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.frames import PACKAGE
 from pytest_zero3.patching import apply, shims
@@ -49,6 +52,12 @@ def install(plan: Plan, device: str) -> None:
     apply.on_applied.append(_announce_shim)
     apply.on_missing.append(ledger.refuse)
     shims.install(device)
+    if plan.torch is None:
+        shims.on_empty_group.append(
+            lambda: journal.tell({"kind": "traits", "words": [shims.EMPTY_GROUP]})
+        )
+    elif Version(plan.torch).base_version in SpecifierSet(shims.STRICT_TORCH):
+        apply.switch_off([shims.EMPTY_GROUP])
     arguments.install()
     for library in (torch, deepspeed, accelerate, transformers, lightning):
         library.install(plan, device)
@@ -70,7 +79,7 @@ def install(plan: Plan, device: str) -> None:
 
 
 def _announce_shim(patch: Patch) -> None:
-    if patch.is_shim:
+    if patch.is_shim and not apply.is_switched_off(patch.name):
         journal.tell({"kind": "shim", "name": patch.name})
 
 
