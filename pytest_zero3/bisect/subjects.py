@@ -15,7 +15,7 @@ from pytest_zero3.output.console import Console
 from pytest_zero3.output.status import Status
 from pytest_zero3.output.text import first_line, plain
 from pytest_zero3.script.command import Command
-from pytest_zero3.script.ending import BEFORE_ZERO
+from pytest_zero3.script.ending import BEFORE_ZERO, CPU_BUG
 from pytest_zero3.script.launch import Launch, resolve
 from pytest_zero3.script.options import Options
 from pytest_zero3.script.run import Script, ScriptRun, own_launcher, run_script
@@ -132,7 +132,7 @@ def _of_script(run: ScriptRun, checks_itself: bool) -> Outcome:
         has_saves = run.launch.saved or checks_itself
         return Outcome("passed", type="" if has_saves else ONLY_LOADED)
     # The good end is the proof that such a crash comes from the package.
-    if verdict.status == Status.FAULT or (failure and failure.excuse == BEFORE_ZERO):
+    if verdict.status == Status.FAULT or (failure and failure.excuse in (BEFORE_ZERO, CPU_BUG)):
         if failure:
             return _failed("call", failure.type, failure.message)
         is_load = any(has_error(each.findings) for each in run.launch.loaded)

@@ -11,7 +11,7 @@ from pytest_zero3.patching.shims import STRICT_TORCH
 from pytest_zero3.script.advice import crashes, known, placeholders, saves
 from pytest_zero3.script.advice.situation import Situation
 from pytest_zero3.script.data_forms import FORMS
-from pytest_zero3.script.ending import BEFORE_ZERO, COULD_NOT_RUN, Failure
+from pytest_zero3.script.ending import BEFORE_ZERO, COULD_NOT_RUN, CPU_BUG, Failure
 from pytest_zero3.script.launch import Launch
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.save_log import MOST_KEPT, SaveLog
@@ -48,6 +48,10 @@ def with_cause(failure: Failure, situation: Situation, plan: Plan) -> Failure:
             parts.append(f"cause: {found.cause}\nfix:   {found.fix}")
     elif failure.excuse == COULD_NOT_RUN and not failure.was_stopped:
         parts += _what_to_add(failure, frames, plan)
+    if bugs and not (failure.excuse or any(each.is_on_gpus for each in bugs)):
+        failure = replace(failure, excuse=CPU_BUG)
+        if good := bugs[0].first_good:
+            parts.append(f"To get past it, add --with {good.replace(' ', '==')}.")
     text = "\n\n".join([failure.text.rstrip(), *parts])
     return replace(failure, text=text, is_explained=bool(parts))
 

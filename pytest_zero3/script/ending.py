@@ -17,6 +17,7 @@ from pytest_zero3.world.records import JobResult, RankRecord, name_ranks
 
 COULD_NOT_RUN = "the script could not be run"
 BEFORE_ZERO = "ZeRO never ran, as the script failed before it started"
+CPU_BUG = "the script met a bug that a GPU does not have"
 
 _UNLIKE_TENSORS = (
     "The ranks gave one collective tensors of unlike sizes or dtypes, or are in different "

@@ -64,6 +64,8 @@ _FLOORS = {
 }
 #: The libraries whose versions a report is about. The pins of any others may give way.
 _CORE = {*libraries.LIBRARIES, "pytorch-lightning", "lightning-fabric", *FRAMEWORKS}
+#: How many releases after a framework's build from git are tried.
+_MOST_RELEASES = 3
 _BUILT_FOR_ONE_TORCH = {"torchvision", "torchaudio"}
 #: What these need for training, although they do not require it.
 _COMPANIONS = {"transformers": "accelerate"}
@@ -126,11 +128,16 @@ def choose(
         if pins or name or framework in replaced or not libraries.version(framework):
             wish = replaced.get(canonicalize_name(framework)) or Requirement(framework)
             pins[framework] = Pin(wish, framework)
-            if wish.specifier or not (dates or base.date):
+            if found.posted and not wish.specifier:
+                dates.append(found.posted)
+            elif wish.specifier or not (dates or base.date):
                 dates += filter(None, [_newest(wish).date])
-    if not pins:
+    if not pins and found.posted and not name:
+        dates = [found.posted]
+    elif not pins:
         if report:
             say(f"no version in {report} can be used, so the stack is '{base.name}'")
+            say("for the releases of the report's day, add a line to it such as: date: 2025-02-07")
         return base
     source = str(report or " and ".join(pins))
     gaps = {*imports, *(_COMPANIONS[each] for each in {*imports, *pins} & _COMPANIONS.keys())}
@@ -155,7 +162,15 @@ def choose(
     torch = str(found.first["torch"].version) if "torch" in found.first else None
     stack = replace(stack, too_old=frozenset(too_old), reported_torch=torch)
     loose = {n for n in pins if n not in _CORE or (n in found.first and _is_from_git(found, n))}
-    stack = _workable(stack, loose, builder, say)
+    try:
+        stack = _workable(stack, loose, builder, say)
+    except NetworkError:
+        raise
+    except BuildError as error:
+        builds = sorted(loose & FRAMEWORKS - replaced.keys())
+        if not (builds and (later := _on_later_framework(stack, builds[0], builder, say))):
+            raise error from None
+        stack = later
     if stack.date:
         say(f"the gaps are filled as of {stack.date}")
     return stack
@@ -224,6 +239,33 @@ def _workable(stack: Stack, loose: set[str], builder: Builder, say: Callable[[st
         if (used := environment.versions[name]) not in exact[name].requirement.specifier:
             say(f"{exact[name].requirement} does not fit the rest, so {used} is used")
     return stack
+
+
+def _on_later_framework(
+    stack: Stack, name: str, builder: Builder, say: Callable[[str], None]
+) -> Stack | None:
+    """A framework's build from git may fit no release. Then the other versions give way."""
+    (taken,) = (pin for pin in stack.pins if pin.name == name)
+    releases = [each for each in index.releases(name) if not each.yanked]
+    fitting = [each.version for each in releases if each.version in taken.requirement.specifier]
+    later = [
+        e for e in releases if fitting and e.version > fitting[-1] and not e.version.is_prerelease
+    ]
+    for release in later[:_MOST_RELEASES]:
+        own = replace(taken, requirement=Requirement(f"{name}=={release.version}"))
+        pins = tuple(own if pin is taken else _at_least(pin) for pin in stack.pins)
+        tried = replace(stack, pins=pins, date=max(filter(None, [stack.date, release.date])))
+        try:
+            used = builder.base(tried).versions
+        except NetworkError:
+            raise
+        except BuildError:
+            continue
+        raised = (p.name for p in stack.pins if used[p.name] not in p.requirement.specifier)
+        changes = ", ".join(f"{each} {used[each]}" for each in raised)
+        say(f"no release of {name} fits the report's versions, so these are used: {changes}")
+        return tried
+    return None
 
 
 def _at_least(pin: Pin) -> Pin:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import datetime
 import itertools
 import re
 from collections.abc import Iterator
@@ -33,6 +35,15 @@ _SHOWN = re.compile(rf"^\s*Name:\s*(\S+)\s+Version:\s*{_VERSION}", re.MULTILINE)
 _ASKED = re.compile(rf"What version are you seeing the problem on\?\s+{_VERSION}")
 #: The examples in an issue form, and what DeepSpeed's wheel was once built against.
 _NOT_A_VERSION = re.compile(r"\(e\.g\.[^)]*\)|wheel compiled w\..*")
+#: As GitHub's page gives the day of a report, or as a user adds it.
+_POSTED = re.compile(
+    r"(?:^\W*date:|\bopened(?: this issue)?(?: on)?)\s+"
+    r"(\d{4}-\d\d-\d\d|[A-Z][a-z]{2} \d\d?, \d{4})",
+    re.IGNORECASE | re.MULTILINE,
+)
+#: Chinese sets no space between a name, a few words such as "version is", and the number.
+_UNSPACED = re.compile(r"[\u3000-\u9fff\uff00-\uffef]+")
+_FEW_WORDS = 10
 _LONGEST_LINE = 2000
 
 
@@ -50,6 +61,8 @@ class Versions:
     first: dict[str, Mention]
     #: Later mentions of another version.
     conflicts: list[Mention]
+    #: The day on which the report was posted, if the text says.
+    posted: datetime.date | None = None
 
 
 def read(text: str) -> Versions:
@@ -64,10 +77,18 @@ def read(text: str) -> Versions:
         mention = Mention(_ALIASES.get(name, name), version, line)
         if first.setdefault(mention.name, mention).version != version:
             conflicts.setdefault((mention.name, version), mention)
-    return Versions(first, list(conflicts.values()))
+    return Versions(first, list(conflicts.values()), _posted(text))
+
+
+def _posted(text: str) -> datetime.date | None:
+    for day, form in itertools.product(_POSTED.findall(text), ("%Y-%m-%d", "%b %d, %Y")):
+        with contextlib.suppress(ValueError):
+            return datetime.datetime.strptime(day, form).date()
+    return None
 
 
 def _mentions(text: str) -> Iterator[tuple[int, str, str]]:
+    text = _UNSPACED.sub(lambda words: " " if len(words[0]) <= _FEW_WORDS else " ; ", text)
     lines = [re.sub(r"(?:[ \t]|\.{3,})+", " ", line)[:_LONGEST_LINE] for line in text.split("\n")]
     for number, line in enumerate(lines, 1):
         line = _NOT_A_VERSION.sub("", line)

@@ -119,6 +119,23 @@ def test_no_shim_hides_a_bug_of_the_reporters_torch(tmp_path, more, args, status
     assert (found, "[empty-group-breaks-the-scheduler]" in text) == (status, is_named)
 
 
+def test_a_bug_of_cpus_alone_is_not_the_reporters(tmp_path):
+    script = f"{ENGINE}step(engine := build(torch.nn.Linear(9, 9)))\nengine.save_checkpoint('out')"
+    status, text = on(tmp_path, "deepspeed 0.18.9", script, "--zero-stage=2")
+    assert (status, "add --with deepspeed==0.19.0." in text) == (2, True)
+    assert (
+        on(tmp_path, "deepspeed 0.18.9", script, "--zero-stage=2", "--with=deepspeed==0.19.0")[0]
+        == 0
+    )
+
+
+def test_a_frameworks_build_from_git_that_fits_no_release(tmp_path):
+    versions = "llamafactory 0.9.4.dev0\ntransformers 4.57.1\ntrl 0.9.6\npeft 0.15.2"
+    _, text = on(tmp_path, versions, "import llamafactory; print('imported')")
+    assert "so these are used: llamafactory 0.9.4, " in text
+    assert "[rank 0] imported" in text
+
+
 def test_a_backward_that_passes_by_the_engine(tmp_path):
     script = f"{ENGINE}engine = build(torch.nn.Linear(9, 9))\nloss = engine(torch.ones(9)).sum()\n"
     args = "--zero-stage=2", "--checks-itself"

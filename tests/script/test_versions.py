@@ -29,6 +29,7 @@ def read(text):
         "deepspeed wheel compiled w. ...... torch 2.4, cuda 12.1",
         f"peft 0.15.0 torch 2.6.0\ndeepspeed info {'.' * 200} unknown",
         "With deepspeed zero3 on PEFT v0.15.0 and torch 2.6.0.",
+        "我的peft版本为0.15.0，torch：2.6.0报错\ntrl在这里还没有安装而且模型的大小是1.5",  # noqa: RUF001
         "| peft | 0.15.0 |\n| **torch** | 2.6.0 |",
         "peft 0.15.0 torch 2.6.0\n#- PyTorch Lightning Version (e.g., 1.5.0):",
         'File "/lib/python3.11/site-packages/trl/x.py", line 4.2\npeft: 0.15.0, torch: 2.6.0',
@@ -114,6 +115,18 @@ def test_a_text_without_versions_says_so(choose):
     pins, _, said = choose("some keys are missing")
     assert not pins
     assert "so the stack is 'installed'" in said
+
+
+@pytest.mark.parametrize(
+    "text", ["date: 2025-02-07", "\ufeff- Date:  2025-02-07\r", "someone\nopened on Feb 7, 2025"]
+)
+def test_the_reports_day_stands_in_for_its_versions(choose, text):
+    assert choose(text, "import trl")[:2] == ({"deepspeed", "trl"}, "2025-02-07")
+    assert choose(f"{text}\npeft 0.14.0")[1] == "2024-12-06"
+
+
+def test_a_day_that_does_not_exist_is_none(choose):
+    assert "add a line to it such as: date:" in choose("date: 2025-02-31")[2]
 
 
 def test_a_helpers_pin_gives_way_to_a_replacement(choose):

@@ -138,6 +138,7 @@ class Match:
     #: The next release without it, as ``peft 0.15.1``, if one is known.
     first_good: str | None
     link: str | None
+    is_on_gpus: bool
 
 
 def _is_affected(requirement: Requirement, situation: Situation) -> bool:
@@ -166,7 +167,8 @@ def _first_good(bug: known_bugs.KnownBug, situation: Situation) -> str | None:
 
 
 def _match(bug: known_bugs.KnownBug, situation: Situation) -> Match:
-    return Match(bug.id, bug.title, bug.advice, _first_good(bug, situation), bug.link)
+    first_good = _first_good(bug, situation)
+    return Match(bug.id, bug.title, bug.advice, first_good, bug.link, "cuda" in bug.devices)
 
 
 def _holds(sign: str, text: str) -> bool:
