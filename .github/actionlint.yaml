@@ -1,3 +1,3 @@
 self-hosted-runner:
   labels:
-    - multi-gpu
+    - gpu
