@@ -11,6 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.guard.callback import TRIAL
 from pytest_zero3.script.advice import saves
 from pytest_zero3.script.advice.situation import Line, Situation
 from pytest_zero3.script.matching import Truth, truths
@@ -92,6 +93,8 @@ def _conclude(
     findings = [
         saves.fitted(each, write, situation, rank_0_is_whole=rank_0_is_whole)
         for each in result.findings
+        # The guard's trial save comes before the first step.
+        if not (each.code == "inert-adapter" and TRIAL in written.path.parts)
     ]
     if kept and write:
         copies, folder = str(kept.copies), str(next(iter(kept.writes)).parent)

@@ -114,3 +114,24 @@ def test_the_fix_fits_plain_deepspeed_without_the_flag(text):
 
 def test_a_count_of_zero_is_explained(text):
     assert 'print("count", sum(p.numel() for p in net.parameters()))\n  A count of zero' in text
+
+
+GUARDED = """
+import peft, torch, transformers
+from pytest_zero3.guard import TrainerGuard
+
+sizes = dict(vocab_size=32, n_embd=8, n_layer=1, n_head=2)
+model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["c_attn"]))
+zero = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True}
+config = {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": zero}
+args = transformers.TrainingArguments("out", max_steps=2, deepspeed=config)
+rows = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 32
+guard = TrainerGuard(trial_save=True)
+transformers.Trainer(model, args, train_dataset=rows, callbacks=[guard]).train()
+"""
+
+
+def test_a_guards_trial_save_may_hold_an_untrained_adapter(tmp_path):
+    status, text = run(tmp_path, "--tiny", "train.py", script=GUARDED)
+    assert (status, ".zero3-trial" in text, "inert-adapter" in text) == (0, True, False), text
