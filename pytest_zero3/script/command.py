@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.script import shell
 
 #: The programs that start a script, each with the package that it comes from.
 LAUNCHERS = {
@@ -43,6 +45,7 @@ _SUBCOMMANDS = {
 }
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PYTHON = re.compile(r"python[\d.]*")
+_SHELLS = ("bash", "sh")
 _PREFIXES = ("env", "nohup", "time", "exec")
 #: These only choose where the command after their own options runs.
 _RUNNERS = re.compile(r"(uv|poetry|pdm|pixi|pipenv|hatch|conda|mamba|micromamba) run\b|srun\b")
@@ -58,6 +61,8 @@ class Command:
     launcher: str | None = None
     #: Whether the script is given by the name of its module.
     is_module: bool = False
+    #: Sentences on how it was taken from a shell script.
+    notes: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def package(self) -> str | None:
@@ -79,7 +84,7 @@ class Command:
 
 def split(text: str) -> list[str]:
     """The words of a line that was pasted whole. No shell sees it, so nothing is expanded."""
-    text = re.sub(r"\\[ \t]*\r?\n", " ", text.replace("\xa0", " ")).strip().removeprefix("$ ")
+    text = shell.joined(text).replace("\\\n", " ").strip().removeprefix("$ ")
     try:
         words = shlex.split(text)
     except ValueError as error:
@@ -94,7 +99,14 @@ def parse(given: Sequence[object], cwd: Path) -> Command:
     is_whole_line = len(words) == 1 or (words and not _is_one_variable(words[0]))
     if is_whole_line and len(words[0].split()) > 1 and is_command_line(words[0], cwd):
         words[:1] = split(words[0])
-    variables = {}
+    variables, rest = _after_prefixes(words, cwd)
+    if rest and (os.path.basename(rest[0]) in _SHELLS or rest[0].endswith(".sh")):
+        return _from_shell_script(rest, variables, cwd)
+    return _of_words(rest, variables, cwd)
+
+
+def _after_prefixes(given: list[str], cwd: Path) -> tuple[dict[str, str], list[str]]:
+    variables, words = {}, list(given)
     while words and not os.path.isfile(cwd / words[0]):
         if assignment := _VARIABLE.fullmatch(words[0]):
             variables[assignment[1]] = assignment[2]
@@ -103,6 +115,10 @@ def parse(given: Sequence[object], cwd: Path) -> Command:
         elif words[0] not in _PREFIXES:
             break
         del words[0]
+    return variables, words
+
+
+def _of_words(words: list[str], variables: dict[str, str], cwd: Path) -> Command:
     if not words:
         raise Zero3Error("name a script, as in: zero3 run --tiny --config ds.json train.py")
     program, is_module = os.path.basename(words[0]), False
@@ -116,6 +132,37 @@ def parse(given: Sequence[object], cwd: Path) -> Command:
     if not is_module:
         require_script(words[0], cwd)
     return Command(tuple(words), variables, is_module=is_module)
+
+
+def _from_shell_script(words: list[str], variables: dict[str, str], cwd: Path) -> Command:
+    """Its first command with a launcher, or else its last that runs a Python script."""
+    if not words[0].endswith(".sh"):
+        words = list(itertools.dropwhile(re.compile(r"-[euxv]+").fullmatch, words[1:]))
+    if not words or words[0].startswith("-"):
+        raise Zero3Error("of a shell, only `bash SCRIPT` can be run; or give the command itself")
+    name, found, refusal = words[0], [], ""
+    programs: list[str] = []
+    for line in shell.lines(name, words[1:], variables, cwd):
+        own, rest = _after_prefixes(line.words, cwd)
+        programs += map(os.path.basename, rest[:1])
+        if _programs(["", *rest[:1]]) and not rest[0].endswith(".sh"):
+            try:
+                found.append(
+                    (_of_words(rest, variables | line.variables | own, cwd), len(programs))
+                )
+            except Zero3Error as error:
+                refusal = f" ({error})"
+    if not found:
+        seen = refusal or f" (it would run {', '.join(dict.fromkeys(programs)) or 'nothing'})"
+        raise Zero3Error(
+            f"{name} reaches no launch command that can be run{seen}; check its arguments and "
+            "the files that it looks for, or give the command itself"
+        )
+    posted, place = next((each for each in found if each[0].launcher), found[-1])
+    notes = [f"from {name}, only this is run: {shlex.join(posted.words)}"]
+    if left := dict.fromkeys(programs[: place - 1] + programs[place:]):
+        notes.append(f"not run, and taken to print 2 where {name} reads that: {', '.join(left)}")
+    return replace(posted, notes=tuple(notes))
 
 
 def _programs(words: list[str]) -> list[int]:
@@ -142,14 +189,14 @@ def is_command_line(first: object, cwd: Path) -> bool:
         return False
     word, *more = first.removeprefix("$ ").split() or [""]
     name = os.path.basename(word)
-    is_program = name in (*LAUNCHERS, *_PREFIXES, "bash", "sh") or _PYTHON.fullmatch(name)
+    is_program = name in (*LAUNCHERS, *_PREFIXES, *_SHELLS) or _PYTHON.fullmatch(name)
     is_program = is_program or _RUNNERS.match(first.removeprefix("$ "))
-    return bool(is_program or _VARIABLE.fullmatch(word) or (more and word.endswith(".py")))
+    return bool(is_program or _VARIABLE.fullmatch(word) or (more and word.endswith((".py", ".sh"))))
 
 
 def require_script(name: str, cwd: Path) -> None:
-    if name in ("bash", "sh") or name.endswith(".sh"):
-        raise Zero3Error(f"{name}: a shell script cannot be run; give the launch command in it")
+    if name in _SHELLS or name.endswith(".sh"):
+        raise Zero3Error(f"{name} cannot be run as a Python script; give the command in it")
     if not os.path.isfile(cwd / name):
         raise Zero3Error(
             f"{name}: no such file; give a Python script, or a command of python, torchrun, "

@@ -51,6 +51,8 @@ class DryRun:
                 os.environ.clear()
                 os.environ.update(caught.env)
                 posted = command.parse(caught.words, Path.cwd())
+                os.environ.update(posted.variables)
+                self.notes += posted.notes
             else:
                 raise Zero3Error(f"{posted.launcher} started no script")
         return posted

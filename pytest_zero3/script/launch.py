@@ -76,7 +76,11 @@ def resolve(
         launch,
         env={name: value for name, value in env.items() if not _OF_THE_WORLD.fullmatch(name)},
         processes=launch.processes or config.processes or len([*filter(None, devices)]) or None,
-        notes=[*launch.notes, *(f"{name} is left to this world" for name in dropped)],
+        notes=[
+            *posted.notes,
+            *launch.notes,
+            *(f"{name} is left to this world" for name in dropped),
+        ],
         program="deepspeed" if posted.package == "deepspeed" else posted.launcher,
     )
 

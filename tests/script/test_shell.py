@@ -1,0 +1,100 @@
+"""Posted shell scripts: the launch command is taken from them, and nothing else is done."""
+
+import os
+
+import pytest
+
+from pytest_zero3 import Zero3Error
+from pytest_zero3.configs import config_file
+from pytest_zero3.script import command, shell
+from pytest_zero3.script.launch import resolve
+
+POSTED = """\
+#!/bin/bash
+#SBATCH --gres=gpu:8
+# 训练
+set -euo pipefail
+source ~/miniconda3/bin/activate llm
+export PATH=/opt/cuda/bin:$PATH
+export WANDB_MODE=offline
+gpus=$(nvidia-smi -L | wc -l)
+rate=${1:-1e-4}
+more=(--name "a b")
+if [ "$STAGE" -eq 3 ]; then config=z3.json; else config=z2.json; fi
+rm -rf kept
+echo started > kept/log.txt
+python prepare.py
+
+SEED=7 /opt/env/bin/torchrun --nproc_per_node $gpus train.py \\
+    --lr $rate --accumulate $((16 / gpus)) \\
+    --deepspeed $config "${more[@]}" 2>&1 | tee kept/log.txt
+"""
+WORDS = "torchrun --nproc_per_node 2 train.py --lr 5e-5 --accumulate 8 --deepspeed z3.json --name"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in ("train.py", "prepare.py"):
+        (tmp_path / name).write_text("open('started', 'w')")
+    (tmp_path / "kept").mkdir()
+    (tmp_path / "kept/log.txt").write_text("an earlier run")
+    return tmp_path
+
+
+def parsed(folder, text, line="bash run.sh"):
+    (folder / "run.sh").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return command.parse([line], folder)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        POSTED,
+        POSTED.replace("\n", "\r\n").encode("utf-8-sig"),
+        POSTED.encode("utf-16"),
+        f"My script:\n```bash\n{POSTED}```\n",
+        POSTED.replace("\\\n", "\\  \n\n    # --bf16 \\\n").replace("    ", "\xa0" * 4),
+    ],
+    ids=["clean", "windows", "utf-16", "fenced", "pasted"],
+)
+def test_the_launch_command_is_worked_out_and_nothing_is_run(folder, text):
+    posted = parsed(folder, text, "STAGE=3 bash -x run.sh 5e-5")
+    assert posted.words == (*WORDS.split(), "a b")
+    assert posted.variables == {"STAGE": "3", "WANDB_MODE": "offline", "SEED": "7"}
+    assert sorted(os.listdir(folder)) == ["kept", "prepare.py", "run.sh", "train.py"]
+    assert (folder / "kept/log.txt").read_text() == "an earlier run"
+    left = posted.notes[1].rpartition(": ")[2].split(", ")
+    assert sorted(left) == ["nvidia-smi", "python", "rm", "source", "tee", "wc"]
+
+
+def test_without_a_launcher_the_last_python_script_is_taken(folder):
+    posted = parsed(folder, "python prepare.py\nnohup python train.py $1 >log &", "./run.sh -a")
+    assert posted.words == ("train.py", "-a")
+
+
+def test_a_launcher_may_start_a_shell_script(folder):
+    (folder / "rank.sh").write_text('export KEPT=yes\npython train.py "$@"')
+    posted = command.parse(["torchrun --no-python bash rank.sh -a"], folder)
+    found = resolve(posted, config_file.load(None, folder), folder, None)
+    assert (found.argv, found.env["KEPT"]) == (["train.py", "-a"], "yes")
+    assert found.notes == ["from rank.sh, only this is run: train.py -a"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("mpirun -n 2 python train.py", "no launch command that can be run (it would run mpirun)"),
+        ("swift infer --model x", "only sft, pt, rlhf"),
+        ("python absent.py", "absent.py: no such file"),
+        ("bash run.sh", "(it would run bash)"),
+        ("ls\ntorchrun train.py 'open", "line 2: unexpected EOF"),
+        ("while true; do :; done", "does not end"),
+        ("#" * 100_001, "over the limit"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_script_that_gives_no_command_is_refused_with_the_cause(folder, monkeypatch, text, cause):
+    monkeypatch.setattr(shell, "_SECONDS", 2)
+    with pytest.raises(Zero3Error) as caught:
+        parsed(folder, text)
+    assert cause in str(caught.value)
