@@ -87,6 +87,7 @@ def run(args: argparse.Namespace) -> int:
     console = Console()
     console.subject = "versions"
     chosen: set[str] = set()
+    used: dict[str, str] = {}
 
     def attempt(launcher: Launcher, overrides: list[str]) -> render.RunSummary:
         notes, runs = [], []
@@ -98,6 +99,7 @@ def run(args: argparse.Namespace) -> int:
         wishes = args.stack, args.versions, overrides
         with stack.built(*wishes, posted, cwd, say, console.status) as environment:
             chosen.update(environment.chosen if environment else ())
+            used.update(environment.versions if environment else {})
             found = launch.resolve(posted, options.config, cwd, environment)
             if not sizes and (found.processes or 0) > found.size:
                 say(f"{found.size} ranks in place of {found.processes}; --zero-world-size chooses")
@@ -137,7 +139,7 @@ def run(args: argparse.Namespace) -> int:
             launcher.device(size)
         summary = attempt(launcher, args.overrides)
         if args.tiny and _status(summary) != Status.FAULT:
-            later = stack.later_releases(args.versions, chosen)
+            later = stack.later_releases(args.versions, chosen, used)
             summary = _after_the_build(args, later, summary, partial(attempt, launcher), console)
     if args.report:
         write_output(args.report, render.to_markdown(summary, read_sources(inputs)))

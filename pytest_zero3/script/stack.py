@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -182,13 +182,19 @@ def _by_name(overrides: Sequence[Override]) -> dict[str, Requirement]:
     return {canonicalize_name(each.name): each for each in targets if isinstance(each, Requirement)}
 
 
-def later_releases(report: Path | None, chosen: Collection[str]) -> list[str]:
-    """The first release after each of the report's builds from git that ``--with`` left alone."""
+def later_releases(
+    report: Path | None, chosen: Collection[str], used: Mapping[str, str]
+) -> list[str]:
+    """The first release after each of the report's builds from git that ``--with`` left alone.
+
+    None is given for a package of which a later release was ``used`` already.
+    """
     found = versions.read(pasted.read(report) if report else "")
     later = []
     for name in sorted(found.first.keys() & _CORE - _UNUSABLE - set(chosen)):
         build, floor = found.first[name].version, _FLOORS.get(name)
-        if _is_from_git(found, name) and not (floor and build < floor.first):
+        is_passed = (floor and build < floor.first) or Version(used.get(name, "0")) > build
+        if _is_from_git(found, name) and not is_passed:
             releases = (each.version for each in index.releases(name) if not each.yanked)
             after = [each for each in releases if each > build and not each.is_prerelease]
             later += [f"{name}=={each}" for each in after[:1]]

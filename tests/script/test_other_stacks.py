@@ -109,7 +109,7 @@ transformers.AutoModelForDepthEstimation.from_pretrained("acme/zoedepth-nyu")
     ids=["strict_torch", "upgraded", "scheduled", "older_torch", "unknown_torch"],
 )
 def test_no_shim_hides_a_bug_of_the_reporters_torch(tmp_path, more, args, status, is_named):
-    scheduler = {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 2}}}
+    scheduler = {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}}}
     (tmp_path / "scheduled.json").write_text(json.dumps(CONFIG | scheduler))
     script = TRAINER.replace(
         "rows = ", "import peft; model = peft.get_peft_model(model, peft.LoraConfig())\nrows = "
@@ -129,10 +129,11 @@ def test_a_bug_of_cpus_alone_is_not_the_reporters(tmp_path):
     )
 
 
-def test_a_frameworks_build_from_git_that_fits_no_release(tmp_path):
+def test_a_frameworks_build_from_git_that_fits_no_release(tmp_path, capsys):
     versions = "llamafactory 0.9.4.dev0\ntransformers 4.57.1\ntrl 0.9.6\npeft 0.15.2"
     _, text = on(tmp_path, versions, "import llamafactory; print('imported')")
-    assert "so these are used: llamafactory 0.9.4, " in text
+    said = capsys.readouterr().out
+    assert ("so these are used: llamafactory 0.9.4, " in said, "next is" in said) == (True, False)
     assert "[rank 0] imported" in text
 
 

@@ -163,4 +163,4 @@ def test_usual_packages_are_installed_but_no_unknown_or_local_one(choose, tmp_pa
 )
 def test_the_release_after_a_build_from_git(choose, tmp_path, text, chosen, later):
     choose(text)
-    assert stack.later_releases(tmp_path / "report.txt", chosen) == later
+    assert stack.later_releases(tmp_path / "report.txt", chosen, {}) == later
