@@ -21,7 +21,7 @@ on_empty_group: list[Callable[[], None]] = []
 
 def install(device: str) -> None:
     """Have each shim that this device needs applied when its library is imported."""
-    wrap(EMPTY_GROUP)(_no_empty_parameter_group)
+    wrap("no-empty-parameter-group")(_no_empty_parameter_group)
     if device == "cpu":
         wrap("no-shared-memory-op")(lambda *_: None)
         wrap("wait-for-gathers")(_wait_for_gathers)

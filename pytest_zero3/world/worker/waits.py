@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import faulthandler
 import re
 import tempfile
 import threading
@@ -11,6 +10,7 @@ from traceback import FrameSummary
 from typing import IO, Any
 
 from pytest_zero3.frames import is_installed, is_users
+from pytest_zero3.world.worker.stack_dump import dump_stacks
 
 Frames = list[FrameSummary]
 
@@ -45,7 +45,7 @@ def read_stacks(scratch: IO[bytes]) -> dict[int, Frames]:
     """
     scratch.seek(0)
     scratch.truncate()
-    faulthandler.dump_traceback(scratch, all_threads=True)
+    dump_stacks(scratch.fileno())
     scratch.seek(0)
     return {
         int(thread[1], 16): [
