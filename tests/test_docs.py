@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.nightly import nightly
 from tests.sessions import Session
 
 ROOT = Path(__file__).parents[1]
@@ -34,6 +35,7 @@ def test_links_to_a_section_find_it(page):
     assert [link for link in links if link[1] not in anchors(page.parent / (link[0] or page))] == []
 
 
+@nightly
 def test_the_examples_pass(tmp_path):
     files = {
         f"test_{page.stem.replace('-', '_')}_{number}.py": block

@@ -3,6 +3,7 @@ import pytest
 from pytest_zero3 import KnownBug, libraries
 from pytest_zero3.known_bugs import Where
 from pytest_zero3.plugin import bug_summary
+from tests.nightly import nightly
 from tests.sessions import Session
 
 TESTS = """
@@ -76,6 +77,7 @@ def test_the_summary_and_the_report_say_what_to_do(session):
     assert session["test_fails_as_known"]["failure"]["type"] == "ValueError"
 
 
+@nightly
 def test_runxfail_ignores_the_records(session):
     arguments = ["--zero-stage=3", "--runxfail", "-k", "as_known or measured"]
     assert Session(session.folder, *arguments, report="again.json").wait().outcomes() == {

@@ -56,6 +56,7 @@ def test_a_hang_shows_where(zero_launch, script):
     assert "my script.py:2" in result.failure
 
 
+@nightly
 def test_a_command_line_runs_a_module_with_its_variables(zero_launch, tmp_path):
     (tmp_path / "pkg").mkdir()
     (tmp_path / "pkg" / "train.py").write_text(
@@ -92,6 +93,7 @@ def test_a_script_trains_at_the_stage_of_the_test(zero_launch, script, tmp_path)
         assert_full_shapes(tmp_path / "model.bin")
 
 
+@nightly
 def test_a_script_can_keep_its_own_stage(zero_launch, script, tmp_path):
     zero_launch(script(NAIVE_SAVER), tmp_path / "model.bin", keep_stage=True)
     assert_full_shapes(tmp_path / "model.bin")
@@ -117,6 +119,7 @@ def test_a_trainer_script_needs_no_change_for_a_cpu(zero_launch, script, tmp_pat
     assert_full_shapes(tmp_path / "out")
 
 
+@nightly
 def test_a_report_becomes_a_regression_test(zero_launch):
     result = zero_launch(
         *("train.py", "--output", "{tmp}"),
@@ -135,6 +138,7 @@ def test_a_report_becomes_a_regression_test(zero_launch):
     assert not any("config of its own" in text for text in result.adaptations)
 
 
+@nightly
 def test_a_config_given_as_a_dictionary_stands_in_for_a_missing_file(zero_launch, script):
     text = """
         import sys, deepspeed, torch
@@ -167,6 +171,7 @@ def test_each_launch_is_judged_by_its_own_files_and_needs_zero(zero_launch, scri
         whole.assert_sound()
 
 
+@nightly
 def test_a_rank_that_exits_early_with_0_does_not_end_the_others(zero_launch, script):
     text = "import os, time; os._exit(0) if os.environ['RANK'] == '1' else time.sleep(4)"
     assert zero_launch(script(text)).returncode == 0

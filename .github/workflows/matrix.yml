@@ -71,7 +71,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: bash .github/scripts/install.sh .venv
-      - run: TEST_ALL=1 .venv/bin/python -m pytest tests/script tests/cli tests/world tests/test_zero_launch.py
+      - run: TEST_ALL=1 .venv/bin/python -m pytest tests/script tests/cli tests/world tests/test_*.py
 
   sweeps:
     name: Every architecture, adapter method and trainer

@@ -8,6 +8,7 @@ import pytest
 
 from pytest_zero3.bisect.probe import Prober
 from tests.bisect.history import History, snapshot
+from tests.nightly import nightly
 from tests.stacks import fixtures
 from tests.stacks.fixtures import EMPTY, WHOLE
 
@@ -179,6 +180,7 @@ def test_a_script_in_a_real_world_on_the_installed_versions(zero3):
     assert probes()["1.2"]["imported"] == "1.2"
 
 
+@nightly
 def test_a_script_is_judged_by_what_it_saved(zero3):
     Path("ds.json").write_text('{"zero_optimization": {"stage": 3}}')
     Path("save.py").write_text(

@@ -36,7 +36,11 @@ def run(zero3, tmp_path, tmp_path_factory, monkeypatch):
 
 @pytest.mark.parametrize(
     ("version", "expected"),
-    [("0.14.0", 0), ("0.15.0", 1), pytest.param("0.15.1", 0, marks=nightly)],
+    [
+        pytest.param("0.14.0", 0, marks=nightly),
+        ("0.15.0", 1),
+        pytest.param("0.15.1", 0, marks=nightly),
+    ],
 )
 def test_modules_to_save_are_empty_in_one_release_of_peft(run, version, expected):
     status, tests = run("2025-03", f"peft=={version}", "test_modules_to_save_are_whole")

@@ -69,6 +69,7 @@ def test_gpt2_loses_a_key_and_its_weights_are_never_fetched(tmp_path):
     assert 0 < max(file.stat().st_size for file in (tmp_path / "hub").rglob("*")) < 5_000_000
 
 
+@nightly
 def test_a_trainer_with_its_own_config_and_the_files_that_it_saved(tmp_path):
     (tmp_path / "big").mkdir()
     (tmp_path / "big" / "config.json").write_text(
@@ -136,6 +137,7 @@ def test_lightning_trainer_and_other_gpu_habits(tmp_path):
     assert "whole  out/epoch=0-step=3.ckpt/checkpoint" in text
 
 
+@nightly
 def test_plain_deepspeed_with_its_own_arguments_and_zero_init(tmp_path):
     (tmp_path / "ds.json").write_text(
         """{"train_batch_size": "auto", "optimizer": {"type": "Adam", "params": {"lr": "auto"}},

@@ -102,7 +102,7 @@ def hub():
 
 DATED = [stack.name for stack in files.choose(None, [])]
 #: Each takes most of a minute, so CI tries the oldest and the installed, and the nightly run all.
-STACKS = DATED if os.environ.get("TEST_ALL_STACKS") else [DATED[0], "installed"]
+STACKS = DATED if os.environ.get("TEST_ALL_STACKS") else ["installed"]
 
 
 @pytest.mark.parametrize("stack", STACKS)

@@ -10,6 +10,7 @@ from pytest_zero3.configs import config_file
 from pytest_zero3.script import command
 from pytest_zero3.script.launch import resolve
 from pytest_zero3.script.needs import Needs
+from tests.nightly import nightly
 
 FLAT_YAML = """\
 deepspeed_config:
@@ -119,6 +120,7 @@ def test_deepspeed_counts_its_slots_and_passes_the_rank(folder):
     assert (found.passes_rank, found.program) == (True, "deepspeed")
 
 
+@nightly
 def test_trl_names_its_own_script_and_config(folder):
     found = launch(
         folder, "trl sft --bf16 1 --accelerate_config zero3 --num_processes 2 --use_peft"

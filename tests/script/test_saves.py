@@ -3,6 +3,7 @@
 import pytest
 
 from tests.cli.test_run import run
+from tests.nightly import nightly
 from tests.script.worlds import ENGINE, entries, finding_in
 
 SCRIPT = """
@@ -132,6 +133,7 @@ transformers.Trainer(model, args, train_dataset=rows, callbacks=[guard]).train()
 """
 
 
+@nightly
 def test_a_guards_trial_save_may_hold_an_untrained_adapter(tmp_path):
     status, text = run(tmp_path, "--tiny", "train.py", script=GUARDED)
     assert (status, ".zero3-trial" in text, "inert-adapter" in text) == (0, True, False), text

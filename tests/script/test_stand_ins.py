@@ -187,6 +187,7 @@ def test_a_known_bug_in_loading_is_named(tmp_path):
     assert (status, "[experts-not-loaded]" in text) == (1, True)
 
 
+@nightly
 def test_a_crash_that_needs_no_zero_is_no_verdict(tmp_path):
     script = f"{ENGINE}build(torch.nn.Linear(9, 4))(torch.ones(2, 4096))"
     status, text = run(tmp_path, "--tiny", "--zero-world-size=1", "train.py", script=script)
@@ -202,6 +203,7 @@ def test_a_crash_that_needs_zero_is_a_fault(tmp_path):
     assert not (tmp_path / "control.pt").exists()
 
 
+@nightly
 def test_a_config_alone(tmp_path):
     optimizer = {"type": "AdamW", "params": {"lr": 3e-4, "betas": [0.8, 0.9], "weight_decay": 0.1}}
     config = CONFIG | {"optimizer": optimizer, "gradient_accumulation_steps": 2}

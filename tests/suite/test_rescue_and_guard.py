@@ -1,7 +1,7 @@
 """``verify_save`` and ``zero3 rescue``, held to the suite's scenarios and to the registries.
 
-The truth is the suite's: a snapshot, gathered by torch alone. ``TEST_ALL=1`` adds every stage of
-every scenario, every peft method and every architecture.
+The truth is the suite's: a snapshot, gathered by torch alone. CI takes one scenario in three.
+``TEST_ALL=1`` takes every stage of every scenario, every peft method and every architecture.
 """
 
 import os
@@ -100,7 +100,7 @@ def rescued(case, saved, *options):
     return folder
 
 
-@pytest.mark.parametrize("scenario", list(save_scenarios()))
+@pytest.mark.parametrize("scenario", list(save_scenarios())[:: 1 if ALL else 3])
 def test_scenario(zero_world, request, scenario):
     import torch
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.nightly import nightly
 from tests.sessions import Session
 
 TESTS = """
@@ -77,6 +78,7 @@ def test_drawing_in_the_ranks_is_refused(session):
     assert "draw plain data in @given" in session.failure("test_data")
 
 
+@nightly
 def test_pytest_exit_ends_the_session(tmp_path):
     text = """
         import pytest

@@ -7,6 +7,7 @@ import sys
 import psutil
 import pytest
 
+from tests.nightly import nightly
 from tests.sessions import Session, eventually
 
 TESTS = """
@@ -166,7 +167,10 @@ def listening(connections):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="looks into /dev/shm")
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("SIGINT", marks=nightly), pytest.param("SIGTERM", marks=nightly), "SIGKILL"],
+)
 def test_nothing_outlives_the_controller(tmp_path, name):
     shared_memory = set(os.listdir("/dev/shm"))
     session = Session(tmp_path, "--zero-stage=3", files={"test_a.py": WAITS})

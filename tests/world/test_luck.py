@@ -306,6 +306,7 @@ def test_only_the_modules_that_start_threads_run_cold(tmp_path):
     assert "launched cold, as importing test_c.py started native threads" in session.output
 
 
+@nightly
 def test_a_conftest_that_starts_threads_makes_every_test_cold(tmp_path):
     files = {"conftest.py": POOL, "test_a.py": f"from conftest import POOL\n{USES_POOL}"}
     arguments = ["--zero-stage=3", "--zero-timeout=20", "--zero-world-size=1"]
@@ -339,6 +340,7 @@ def test_loader(zero_world, context, strategy, ending):
 """
 
 
+@nightly
 @pytest.mark.skipif(sys.platform != "linux", reason="looks into /dev/shm")
 def test_loader_workers_leave_nothing(tmp_path, tmp_path_factory):
     temporary = tmp_path_factory.mktemp("t")
@@ -365,6 +367,7 @@ def test_deadlock(zero_world):
 """
 
 
+@nightly
 def test_a_deadlock_is_named_while_the_temporary_folder_is_full(tmp_path):
     (tmp_path / "small").mkdir()
     mount = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=1m none small && exec "$@"', ""]
@@ -389,6 +392,7 @@ def test_warns(zero_world):
 """
 
 
+@nightly
 def test_warnings_as_errors_from_an_installed_wheel(tmp_path):
     # pytest rewrites, and so warns about, only the packages that a distribution lists as files.
     install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps"]

@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tests.nightly import nightly
 from tests.sessions import Session
 
 CONFTEST = """
@@ -253,6 +254,7 @@ def test_header_summary_and_report_say_what_ran(session):
     assert not session.processes()
 
 
+@nightly
 def test_last_failed_keyword_and_exit_first_in_cold_mode(session):
     arguments = [
         "--zero-stage=3",

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.nightly import nightly
 from tests.sessions import Session
 
 FILES = {
@@ -52,6 +53,7 @@ def session(tmp_path_factory):
     return Session(folder, "--zero-stage=3", *arguments, files=FILES).wait()
 
 
+@nightly
 def test_xdist_workers_each_have_a_world(session):
     expected = {f"test_many[{index}]": "passed" for index in range(6)} | {"test_fails": "failed"}
     assert session.outcomes() == expected
@@ -80,6 +82,7 @@ def test_post_mortem(zero_world):
 """
 
 
+@nightly
 def test_pdb_stops_on_the_chosen_rank_with_no_deadline_and_s_labels_output(tmp_path):
     arguments = ["--zero-stage=3", "--zero-pdb-rank=1", "--zero-timeout=1", "--pdb", "-s"]
     typed = b"p ('rank is', zero_world.rank)\n!time.sleep(4)\nc\np ('secret is', secret)\nc\n"
