@@ -34,14 +34,8 @@ def run(zero3, tmp_path, tmp_path_factory, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(
-    ("version", "expected"),
-    [
-        pytest.param("0.14.0", 0, marks=nightly),
-        ("0.15.0", 1),
-        pytest.param("0.15.1", 0, marks=nightly),
-    ],
-)
+@nightly
+@pytest.mark.parametrize(("version", "expected"), [("0.14.0", 0), ("0.15.0", 1), ("0.15.1", 0)])
 def test_modules_to_save_are_empty_in_one_release_of_peft(run, version, expected):
     status, tests = run("2025-03", f"peft=={version}", "test_modules_to_save_are_whole")
     assert status == expected
@@ -51,9 +45,10 @@ def test_modules_to_save_are_empty_in_one_release_of_peft(run, version, expected
         assert "[0]" in test["failure"]["message"]
 
 
+@nightly
 @pytest.mark.parametrize(
     ("stack", "version", "expected"),
-    [("2025-03", "4.49.0", 1), pytest.param("2026-02", "5.0.0", 0, marks=nightly)],
+    [("2025-03", "4.49.0", 1), ("2026-02", "5.0.0", 0)],
 )
 def test_the_adapter_file_is_empty_before_transformers_5(run, stack, version, expected):
     name = "test_sft_adapter_is_in_checkpoint"

@@ -63,6 +63,7 @@ def test_xdist_workers_each_have_a_world(session):
     assert not session.processes()
 
 
+@nightly
 def test_coverage_counts_the_lines_of_every_rank(session):
     coverage = json.loads((session.folder / "coverage.json").read_text())["files"]["measured.py"]
     assert coverage["missing_lines"] == [8]
