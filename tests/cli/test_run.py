@@ -25,6 +25,7 @@ def run(folder, *args, script=None, **env):
     return done.returncode, done.stdout
 
 
+@nightly
 def test_lora_looks_empty_at_stage_3_alone(tmp_path):
     folder = EXAMPLES / "lora-looks-empty"
     status, text = run(
@@ -107,6 +108,7 @@ def test_a_trainer_with_its_own_config_and_the_files_that_it_saved(tmp_path):
     assert "out/final is a random" not in text
 
 
+@nightly
 def test_lightning_trainer_and_other_gpu_habits(tmp_path):
     script = """
         import lightning as L, torch

@@ -137,17 +137,20 @@ def followed(tmp_path_factory):
     return json.loads((folder / "causes.json").read_text()), text
 
 
+@nightly
 @pytest.mark.parametrize("case", FIXES)
 def test_a_crash_gets_the_fix_that_ends_it(followed, case):
     assert FIXES[case] in followed[0][case]
 
 
+@nightly
 @pytest.mark.parametrize("name", ["export/pytorch_model.bin", "inside.pt", "adapter_model"])
 def test_the_fixes_for_plain_deepspeed_give_whole_files(followed, name):
     ((state, remarks),) = entries(followed[1], name)
     assert (state, "it equals the live weights" in remarks) == ("whole", True)
 
 
+@nightly
 def test_a_merge_into_placeholders_is_a_fault_though_the_script_goes_on(followed):
     assert "fault: an adapter was merged wrongly\n" in followed[1]
 

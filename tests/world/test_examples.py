@@ -55,6 +55,7 @@ def session(tmp_path_factory):
     return Session(folder, "--zero-stage=3", files={"test_a.py": TESTS}).wait()
 
 
+@nightly
 def test_each_example_has_a_world_of_its_own(session):
     assert session["test_in_step"]["outcome"] == "passed"
     rows = [line.split() for line in (session.folder / "examples").read_text().splitlines()]
@@ -62,18 +63,21 @@ def test_each_example_has_a_world_of_its_own(session):
     assert len({pid for _, pid in rows}) == len(rows) == 6
 
 
+@nightly
 def test_a_failure_on_one_rank_shrinks(session):
     text = session.failure("TestClass::test_shrinks")
     assert "assert (1 == 0 or 10 < 10)" in text
     assert text.endswith("number=10")
 
 
+@nightly
 def test_shrinking_survives_a_hang(session):
     text = session.failure("test_hangs")
     assert text.startswith("timed out after 1 s")
     assert text.endswith("number=2")
 
 
+@nightly
 def test_drawing_in_the_ranks_is_refused(session):
     assert "draw plain data in @given" in session.failure("test_data")
 
@@ -92,5 +96,6 @@ def test_pytest_exit_ends_the_session(tmp_path):
     assert Session(tmp_path, *arguments, files={"test_a.py": text}).wait().status == 7
 
 
+@nightly
 def test_a_skip_ends_the_search(session):
     assert session["test_skips"]["reason"] == "not today"

@@ -1,5 +1,6 @@
 import socket
 
+from tests.nightly import nightly
 from tests.sessions import Session
 
 TESTS = """
@@ -25,6 +26,7 @@ def test_script(zero_launch):
 SCRIPT = "import os; print(os.environ['RANK'], os.environ['LOCAL_RANK'])"
 
 
+@nightly
 def test_two_nodes_on_loopback(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         endpoint = "{}:{}".format(*free.getsockname())
