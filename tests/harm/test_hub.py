@@ -101,7 +101,7 @@ def hub():
 
 
 DATED = [stack.name for stack in files.choose(None, [])]
-#: Each takes most of a minute, so CI tries the oldest and the installed, and the nightly run all.
+#: Each takes most of a minute, so CI tries the installed versions, and the nightly run all.
 STACKS = DATED if os.environ.get("TEST_ALL_STACKS") else ["installed"]
 
 
