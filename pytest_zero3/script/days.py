@@ -11,7 +11,7 @@ _DAY = (
     r"(\d{4}[-/.年]\d\d?[-/.月]\d\d?|\d{8}(?!\d)|[a-z]{3,9}\.? \d\d?(?:st|nd|rd|th)?,? \d{4}"
     r"|\d\d?(?:st|nd|rd|th)?[- ][a-z]{3,9}\.?,?[- ]\d{4})"
 )
-_LABEL = r"^[^\w\n]*date ?[:=\uff1a][\s*`'\"]*"
+_LABEL = r"^[^\w\n]*date ?[:\uff1a][\s*`'\"]*"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 #: As a user adds it, alone on the first line or not, or as GitHub gives it.
 _POSTED = [
@@ -26,7 +26,7 @@ _POSTED = [
 #: With the year last, the order of day and month would be a guess.
 _FORMS = ("%Y %m %d", "%Y%m%d", "%b %d %Y", "%B %d %Y", "%d %b %Y", "%d %B %Y")
 _SPARE_LETTERS = re.compile(r"(?<=\d)(?:st|nd|rd|th)|(?<=sep)t\b", re.IGNORECASE)
-#: A value with a number in its first two words, unlike ``date: str`` or ``date = today()``.
+#: A value with a number in its first two words, unlike ``date: str``.
 _MEANT = re.compile(rf"{_LABEL}((?:[a-z]+\.?,? )?\d.{{0,40}})", re.IGNORECASE)
 
 

@@ -154,12 +154,19 @@ def test_a_text_without_versions_says_so(choose):
         *("someone commented on 7 Feb 2025", '{"createdAt": "2025-02-07T08:00:00Z"}'),
         "someone commented on Mar 1, 2025\ndate: 2025-02-07",
         *("date: February 7th, 2025", "Date: Fri, 7 Feb 2025", "date: 7-Feb-2025"),
-        *('date = "2025-02-07"', "date: `2025-02-07`", "date\uff1a2025-02-07", "date: 20250207"),
+        *("date: `2025-02-07`", "date\uff1a2025-02-07", "date: 20250207"),
     ],
 )
 def test_the_reports_day_stands_in_for_its_versions(choose, text):
     assert choose(text, "import trl")[:2] == ({"deepspeed", "trl"}, "2025-02-07")
     assert choose(f"{text}\npeft 0.14.0")[1] == "2024-12-06"
+
+
+@pytest.mark.parametrize("line", ['date = "2023-01-01"', "    date=20230101,", 'date = "1/2/2023"'])
+def test_a_scripts_variable_is_not_the_reports_day(choose, line):
+    _, day, said = choose(f"opened on Feb 7, 2025\n```python\n{line}\n```", "import trl")
+    assert day == "2025-02-07"
+    assert "is not read" not in said
 
 
 def test_september_as_people_shorten_it(choose):
