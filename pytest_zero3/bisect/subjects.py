@@ -118,6 +118,12 @@ class ScriptInWorlds:
                 run = run_script(launcher, script, stage, size, self.settings.timeout, output)
                 world = f"ws{size}" if stage is None else world_id(stage, size)
                 tests[f"{name}[{world}]"] = _of_script(run, self.options.checks_itself)
+                # A test of their own, as both ends of another regression may train wrongly.
+                if run.verdict.otherwise:
+                    failed = _failed("call", "WrongGradients", str(run.verdict.error))
+                    tests[f"{name}[{world}] gradients"] = failed
+                elif run.launch.gradients.steps and not run.launch.gradients.findings:
+                    tests[f"{name}[{world}] gradients"] = Outcome("passed")
                 farewells += [each.farewell for each in run.job.ranks if each.farewell]
             imported, strays = log.check(each["imported"] for each in farewells)
         problem = "; ".join(strays)
@@ -127,7 +133,7 @@ class ScriptInWorlds:
 
 
 def _of_script(run: ScriptRun, checks_itself: bool) -> Outcome:
-    verdict, failure = run.verdict, run.verdict.failure
+    verdict, failure = run.verdict.apart_from_gradients, run.verdict.failure
     if verdict.status == Status.SOUND:
         has_saves = run.launch.saved or checks_itself
         return Outcome("passed", type="" if has_saves else ONLY_LOADED)

@@ -68,6 +68,12 @@ def _in(module: str, names: str) -> list[str]:
     return [f"{module}:{name}" for name in names.split()]
 
 
+_ZERO_OPTIMIZERS = (
+    "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer",
+    "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3",
+)
+_BF16_OPTIMIZER = "deepspeed.runtime.bf16_optimizer:BF16_Optimizer"
+
 # Lightning is published whole, and as two packages with other names.
 _FABRIC = ("lightning.fabric", "lightning_fabric")
 _PYTORCH = ("lightning.pytorch", "pytorch_lightning")
@@ -149,6 +155,48 @@ _DEEPSPEED = [
         Scope.SCRIPT,
         ["deepspeed.runtime.engine:DeepSpeedEngine.step"],
         "Notes weights that the script has set, and that this step will undo.",
+    ),
+    Patch(
+        "watch-backward",
+        Scope.TINY,
+        ["deepspeed.runtime.engine:DeepSpeedEngine.backward"],
+        "Tells one micro-batch's gradients from the next one's.",
+    ),
+    Patch(
+        "watch-gradients",
+        Scope.TINY,
+        [f"{each}.step" for each in (*_ZERO_OPTIMIZERS, _BF16_OPTIMIZER)],
+        "Records the gradients that the inner optimizer gets.",
+    ),
+    Patch(
+        "watch-zero-grad",
+        Scope.TINY,
+        [
+            f"{each}.zero_grad"
+            for each in (*_ZERO_OPTIMIZERS, "deepspeed.runtime.engine:DeepSpeedEngine")
+        ],
+        "Notes a step whose gradients the script discards, which is then not checked.",
+    ),
+    Patch(
+        "watch-set-gradients",
+        Scope.TINY,
+        _in("deepspeed.utils.tensor_fragment", "safe_set_full_grad safe_set_local_grad"),
+        "Notes a step whose gradients the script sets, which is then not checked.",
+        versions="deepspeed>=0.15.3",
+    ),
+    Patch(
+        "watch-updated-gradients",
+        Scope.TINY,
+        _in("deepspeed.utils.tensor_fragment", "safe_update_full_grad_vectorized"),
+        "Notes a step whose gradients the script updates, which is then not checked.",
+        versions="deepspeed>=0.16.9",
+    ),
+    Patch(
+        "watch-bf16-zero-grad",
+        Scope.TINY,
+        [f"{_BF16_OPTIMIZER}.zero_grad"],
+        "As watch-zero-grad, for the optimizer of stage 1 with bf16 and fp32 sums.",
+        versions="deepspeed>=0.16.5",
     ),
     Patch(
         "watch-reads",

@@ -30,6 +30,10 @@ class Attempt(NamedTuple):
     def status(self) -> Status:
         return overall(each.verdict.status for each in self.summary.runs)
 
+    @property
+    def status_apart_from_gradients(self) -> Status:
+        return overall(each.verdict.apart_from_gradients.status for each in self.summary.runs)
+
 
 class Attempts:
     """Makes the first attempt at once. `counted` is the one whose verdict counts so far."""
@@ -83,13 +87,13 @@ class Attempts:
         summary, used, chosen = first = self.counted
         failures = filter(None, (run.verdict.failure for run in summary.runs))
         is_named = any(each.is_explained and each.excuse == BEFORE_ZERO for each in failures)
-        if first.status == Status.FAULT or is_named or summary.shared_error:
+        if first.status_apart_from_gradients == Status.FAULT or is_named or summary.shared_error:
             return
         outgrown = lacking.outgrown(lacking.complaints(summary.runs))
         later = later_releases(report, chosen, used, outgrown)
         if later and self._again("the reporter may have had a later release", later):
             self.add_what_lacks()
-            if (first.status, self.counted.status) == (Status.SOUND, Status.NO_VERDICT):
+            if first.status != Status.NO_VERDICT and self.counted.status == Status.NO_VERDICT:
                 self._say("that gave no verdict, so the earlier one stands")
                 self.counted = first
 
@@ -100,7 +104,8 @@ class Attempts:
             if not self._again("that bug is in a version that the report does not give", past):
                 break
             self.add_what_lacks()
-        if self.counted is not first and (past or self.counted.status != Status.FAULT):
+        has_fault = self.counted.status_apart_from_gradients == Status.FAULT
+        if self.counted is not first and (past or not has_fault):
             self._say("no other fault lies behind it, so the first verdict stands")
             self.counted = first
 

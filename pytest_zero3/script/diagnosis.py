@@ -22,11 +22,13 @@ from pytest_zero3.script.advice import (
 from pytest_zero3.script.advice.situation import Situation
 from pytest_zero3.script.data_forms import FORMS
 from pytest_zero3.script.ending import BEFORE_ZERO, COULD_NOT_RUN, CPU_BUG, Failure
+from pytest_zero3.script.gradients import Gradients
 from pytest_zero3.script.launch import Launch
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.save_log import MOST_KEPT, SaveLog
 from pytest_zero3.script.saved import describe_line
 from pytest_zero3.script.verdict import Evidence
+from pytest_zero3.weights.findings import Finding
 from pytest_zero3.weights.render import render
 from pytest_zero3.world.records import JobResult
 
@@ -170,6 +172,16 @@ def bugs_in_weights(evidence: Evidence, situation: Situation) -> list[known.Matc
     return list(dict.fromkeys(bugs))
 
 
+def as_on_gpus(gradients: Gradients, situation: Situation) -> Gradients:
+    """A known bug that only a CPU has is no fault of the script's real run."""
+
+    def is_cpus(found: Finding) -> bool:
+        bugs = known.behind([found], situation)
+        return bool(bugs) and not any(each.is_on_gpus for each in bugs)
+
+    return replace(gradients, findings=tuple(f for f in gradients.findings if not is_cpus(f)))
+
+
 def advice(
     evidence: Evidence, bugs: Sequence[known.Match], situation: Situation, log: SaveLog, plan: Plan
 ) -> list[str]:
@@ -178,8 +190,9 @@ def advice(
     fixes = (each.fix for saved in evidence.saved for each in saved.findings)
     if not bugs and any(fix.startswith(saves.NOT_THE_SCRIPT) for fix in fixes):
         parts.append("No known bug fits. Try other versions with --with, or run zero3 bisect.")
+    parts += map(_known_bug, seen := known.behind(evidence.gradients.findings, situation))
     lead = "warning: saved files cannot show it, but this config has the known bug"
-    parts += [_known_bug(match, lead) for match in known.exposed_to(situation)]
+    parts += [_known_bug(each, lead) for each in known.exposed_to(situation) if each not in seen]
     lead = (
         f"warning: a shim avoided it here, but with torch{STRICT_TORCH} this run has the known bug"
     )

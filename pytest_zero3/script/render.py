@@ -71,7 +71,18 @@ def _details(run: ScriptRun) -> str:
         lines.append(f"{_state(saved):<7}{_short(saved.path)}{count}")
         more = [saved.line and f"written by {saved.line}", saved.problem, *saved.remarks]
         lines += [f"       {text}" for text in more if text]
+    if (gradients := launch.gradients).steps:
+        state = (
+            "BROKEN"
+            if has_error(gradients.findings)
+            else "unsure"
+            if gradients.findings
+            else "right"
+        )
+        counts = plural(gradients.steps, "step"), plural(gradients.tensors, "tensor")
+        lines.append("{:<7}the gradients of {} ({})".format(state, *counts))
     findings = [each for load in launch.loaded for each in load.findings]
+    findings += gradients.findings
     findings += [each for saved in launch.saved for each in saved.findings]
     # One at a time, or a fix would be left out where there are many.
     alike: dict[tuple[str, ...], list[Finding]] = {}

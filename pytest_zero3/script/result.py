@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from pytest_zero3.script.gradients import Gradients
 from pytest_zero3.script.loaded import LoadedWeights
 from pytest_zero3.script.saved import SavedWeights
 from pytest_zero3.script.verdict import Evidence, Verdict, decide
@@ -40,18 +41,22 @@ class LaunchResult:
     loaded: tuple[LoadedWeights, ...] = field(default=(), compare=False)
     #: Paragraphs on the cause of what went wrong or looks wrong, and on known bugs.
     advice: tuple[str, ...] = ()
+    #: In a tiny run, what the check of its gradients covered and found.
+    gradients: Gradients = field(default=Gradients(), compare=False)
 
     def assert_sound(self) -> None:
         """Fail unless the script ran to its end under ZeRO, and what it saved and loaded is whole.
 
-        A script that trains must save something, unless it was launched with ``checks_itself``.
+        A script that trains must save something, unless it was launched with ``checks_itself``. In
+        a tiny run, its optimizer must have got the gradients that backward computed.
         """
         __tracebackhide__ = True
         if self.failure:
             raise AssertionError(self.failure)
         if error := (self._verdict or decide(Evidence(None, self.saved))).error:
             raise error
-        if findings := [each for saved in self.saved for each in saved.findings]:
+        findings = [each for saved in self.saved for each in saved.findings]
+        if findings := [*findings, *self.gradients.findings]:
             warnings.warn(render(findings), stacklevel=2)
 
     @property

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from pytest_zero3 import libraries
 from pytest_zero3.frameworks.engines import EngineFacts, mismatch
 from pytest_zero3.output.text import plural
-from pytest_zero3.script import diagnosis, ending, first_run, limits, loaded
+from pytest_zero3.script import diagnosis, ending, first_run, gradients, limits, loaded
+from pytest_zero3.script.advice import known
 from pytest_zero3.script.advice.crashes import MERGE_FIX
 from pytest_zero3.script.advice.situation import Situation
 from pytest_zero3.script.launch import Launch
@@ -279,6 +280,9 @@ def _conclude(
     doubt = doubt or (first_run.NEVER_RESUMED if "checkpoint_wanted" in kinds else None)
     trained, checks_itself = "stepped" in kinds, script.options.checks_itself
     evidence = Evidence(failure, saved, doubt, loads, trained, checks_itself, bool(empty))
+    evidence = replace(
+        evidence, gradients=diagnosis.as_on_gpus(gradients.check(job.ranks), situation)
+    )
     bugs = diagnosis.bugs_in_weights(evidence, situation)
     if script.has_control and has_only_diverged(saved) and not (failure or bugs or saved_before):
         evidence = replace(evidence, diverges=has_only_diverged(control(made, True).saved))
@@ -299,8 +303,10 @@ def _conclude(
         _verdict=verdict,
         loaded=loads,
         advice=(*empty, *diagnosis.advice(evidence, bugs, situation, writes.log, plan)),
+        gradients=evidence.gradients,
     )
     stage, engines = situation.stage, situation.engines
+    bugs = known.behind(evidence.gradients.findings, situation) if verdict.otherwise else bugs
     is_known = bool(bugs or (failure and failure.is_known_bug))
     return ScriptRun(
         launch, verdict, job, stage, engines, unfit, moved, script, world, made, is_known

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.output.status import Status
 from pytest_zero3.script.ending import UNLIKE_TENSORS, Failure
+from pytest_zero3.script.gradients import Gradients
 from pytest_zero3.script.left_out import LEFT_OUT
 from pytest_zero3.script.loaded import LoadedWeights
 from pytest_zero3.script.saved import SavedWeights
@@ -36,6 +37,7 @@ class Evidence:
     looks_empty: bool = False
     #: Whether its weights become NaN or infinite at stage 0 too.
     diverges: bool = False
+    gradients: Gradients = field(default_factory=Gradients)
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,26 @@ class Verdict:
     error: Exception | None = None
     #: Where the verdict is that the script did not run to its end, why.
     failure: Failure | None = None
+    #: Where wrong gradients are the fault, the verdict on all else.
+    otherwise: Verdict | None = None
+
+    @property
+    def apart_from_gradients(self) -> Verdict:
+        """Many releases train wrongly under some config, which must not hide another bug."""
+        return self.otherwise or self
 
 
 def decide(evidence: Evidence) -> Verdict:
+    verdict, findings = _on_ending_and_weights(evidence), evidence.gradients.findings
+    if not findings or verdict.status == Status.FAULT or verdict.failure or evidence.doubt:
+        return verdict
+    if has_error(findings):
+        summary = "it trained on wrong gradients"
+        return Verdict(Status.FAULT, summary, WeightsError(findings), otherwise=verdict)
+    return replace(verdict, summary=f"{verdict.summary}, but its gradients may be wrong")
+
+
+def _on_ending_and_weights(evidence: Evidence) -> Verdict:
     failure, saved = evidence.failure, evidence.saved
     if failure and not failure.excuse:
         summary = {"Timeout": "the script hung"}.get(failure.type, "the script crashed")

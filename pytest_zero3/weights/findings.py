@@ -157,6 +157,11 @@ KINDS = {
         "a rank's share was never gathered, or the file was made at full size and not filled",
         "copy or save it again; for weights that are zero on purpose, compare with --reference",
     ),
+    "wrong-gradients": FindingKind(
+        "the optimizer got other gradients than backward computed",
+        "ZeRO lost or mixed up gradients while it accumulated, reduced or clipped them",
+        "use a release of deepspeed or a config without this fault, and train again",
+    ),
     "cannot-resume": FindingKind(
         "the weights are whole, but training cannot resume from them",
         "the optimizer's files were removed or not copied",

@@ -338,6 +338,34 @@ class Checked(TypedDict):
     findings: list[dict[str, Any]]
 
 
+class Sketches(TypedDict):
+    """One parameter's gradient in one step on one rank. Each list of floats is a sketch."""
+
+    #: The elements of the parameter, and of the stretch that this rank updates.
+    size: int
+    held: int
+    #: What backward computed in the first, the middle and the last micro-batches.
+    computed: list[list[float]]
+    #: The sum of those, for this rank's stretch alone.
+    own: list[float]
+    #: What the optimizer got for that stretch, and its sum of squares.
+    given: list[float]
+    squares: float
+
+
+class GradientsGiven(TypedDict):
+    """An engine's inner optimizer has taken a step. Engines and steps count from 0."""
+
+    kind: Literal["gradients"]
+    engine: int
+    step: int
+    #: The loss scale, or None where the right length of the gradients cannot be told.
+    scale: float | None
+    #: The norm to clip to, or 0.
+    clip: float
+    tensors: dict[str, Sketches]
+
+
 class Looked(TypedDict):
     """The script has taken placeholders out of a model, or has counted their elements."""
 
@@ -375,6 +403,7 @@ Event = (
     | EngineBuilt
     | Traits
     | Checked
+    | GradientsGiven
     | Looked
     | Chose
     | Measured

@@ -21,7 +21,12 @@ def named(symptom, context, *args, **kwargs):
 
 
 def test_every_id_is_a_record():
-    assert {*known.SIGNS, *known.SYMPTOMS, *known.SILENT} <= known_bugs.records().keys()
+    assert {
+        *known.SIGNS,
+        *known.SYMPTOMS,
+        *known.SILENT,
+        *known.MISTAKES,
+    } <= known_bugs.records().keys()
 
 
 @pytest.mark.parametrize(

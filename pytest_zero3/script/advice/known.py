@@ -17,7 +17,9 @@ from packaging.version import Version
 
 from pytest_zero3 import known_bugs
 from pytest_zero3.patching.shims import EMPTY_GROUP
+from pytest_zero3.script import gradients
 from pytest_zero3.script.advice.situation import Situation
+from pytest_zero3.weights.findings import Finding
 
 #: An argument of ``from_pretrained``, and the trait of a script that passes it.
 ANY_SIZE = "ignore_mismatched_sizes"
@@ -152,6 +154,45 @@ SILENT: dict[str, Callable[[dict[str, Any], str], bool]] = {
 }
 
 
+def _is_loops_own(config: dict[str, Any]) -> bool:
+    """Whether any accumulation is the loop's own, of which the config says nothing."""
+    return not _accumulates(config)
+
+
+#: The bugs that show as wrong gradients, each with its message and the configs that have it.
+MISTAKES: dict[str, tuple[str, Callable[[dict[str, Any]], bool]]] = {
+    "stage-2-keeps-the-last-micro-batch": (
+        gradients.ONLY_LAST,
+        lambda c: _accumulates(c) and not _offloads(c),
+    ),
+    "offload-drops-middle-micro-batches": (gradients.MIDDLE_LOST, _offloads),
+    "offload-ignores-own-boundaries": (
+        gradients.ONLY_LAST,
+        lambda c: _is_loops_own(c) and _offloads(c),
+    ),
+    "second-backward-replaces-the-first": (
+        gradients.ONLY_LAST,
+        lambda c: _is_loops_own(c) and not _offloads(c),
+    ),
+    "offload-carries-gradients-over": (
+        gradients.FIRST_LOST,
+        lambda c: _is_loops_own(c) and _offloads(c),
+    ),
+    "stage-3-applies-an-old-gradient": (gradients.OLD_GRADIENT, lambda _: True),
+    "offload-applies-an-old-gradient": (f"^{gradients.OLD_GRADIENT}", _offloads),
+    "offload-drops-an-early-gradient": (gradients.EARLY_LOST, _offloads),
+    "fp32-sums-skip-a-reduction": (gradients.NOT_AVERAGED, _sums_in_fp32),
+    "offloaded-fp32-sums-not-averaged": (
+        gradients.NOT_AVERAGED,
+        lambda c: _sums_in_fp32(c) and _offloads(c),
+    ),
+    "scattered-gradients-not-averaged": (
+        gradients.NOT_AVERAGED,
+        lambda c: c["zero_optimization"].get("contiguous_gradients") is False,
+    ),
+}
+
+
 @dataclass(frozen=True)
 class Match:
     id: str
@@ -203,6 +244,18 @@ def shown_by(symptom: str, context: Iterable[str], situation: Situation) -> list
         for bug in _present(situation)
         if re.search(SYMPTOMS.get(bug.id, bug.failure), symptom, re.DOTALL)
         and _holds(SIGNS.get(bug.id, usual), text)
+    ]
+
+
+def behind(findings: Iterable[Finding], situation: Situation) -> list[Match]:
+    """The bugs that give these wrong gradients."""
+    messages = [each.message for each in findings]
+    return [
+        _match(bug, situation)
+        for bug in (_present(situation) if messages else ())
+        if bug.id in MISTAKES
+        and any(re.search(MISTAKES[bug.id][0], each) for each in messages)
+        and MISTAKES[bug.id][1](situation.config)
     ]
 
 

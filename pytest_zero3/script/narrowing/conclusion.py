@@ -55,6 +55,8 @@ def is_open(run: ScriptRun) -> bool:
         return not _is_scripts_own(failure.stack)
     if run.verdict.status != Status.FAULT or run.has_known_bug:
         return False
+    if run.verdict.otherwise:
+        return True
     if failure:
         is_own = failure.is_own_mistake or _is_scripts_own(failure.stack)
         return not (failure.is_explained and is_own)

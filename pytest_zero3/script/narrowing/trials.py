@@ -84,6 +84,12 @@ def compare(faulty: ScriptRun, trial: ScriptRun) -> Answer:
     A crash before the first step is also gone from one that trained, whatever it met later, and a
     crash in a save from one that saved.
     """
+    if not faulty.verdict.otherwise:
+        trial = replace(trial, verdict=trial.verdict.apart_from_gradients)
+    elif (gradients := trial.launch.gradients).steps >= faulty.launch.gradients.steps:
+        return Answer.SAME if gradients.findings else Answer.GONE
+    else:
+        return Answer.SAME if has_error(gradients.findings) else Answer.UNKNOWN
     has_trouble = trial.verdict.failure or trial.verdict.status == Status.FAULT
     if has_trouble and _signature(trial) == _signature(faulty):
         return Answer.SAME

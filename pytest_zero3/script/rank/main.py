@@ -24,6 +24,7 @@ from pytest_zero3.script.rank import (
     data_files,
     deepspeed,
     folders,
+    gradients,
     hub,
     hub_files,
     journal,
@@ -93,6 +94,7 @@ def install(plan: Plan, device: str) -> None:
         calls.install(plan)
         choices.install(plan)
         llmtuner.install(plan)
+        gradients.install()
     llamafactory.install(plan)
     restores.install(plan)
     resizes.install()

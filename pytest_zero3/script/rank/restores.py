@@ -8,8 +8,6 @@ from __future__ import annotations
 import inspect
 import os
 import sys
-from collections.abc import Iterator
-from itertools import accumulate
 from typing import Any
 
 from pytest_zero3 import patching
@@ -18,6 +16,7 @@ from pytest_zero3.script.moments import MOST_VALUES
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.rank.journal import note, report
 from pytest_zero3.script.rank.lending import on_cpu
+from pytest_zero3.script.rank.masters import shares
 from pytest_zero3.unsharded import unsharded
 from pytest_zero3.weights import partitions, read_weights
 from pytest_zero3.weights.base import Damaged
@@ -80,46 +79,14 @@ def _check_restored(model: Any, folder: str, is_part: bool) -> None:
     report("restored", folder, len(keys), [lost] if stale else [])
 
 
-def _masters(engine: Any) -> Iterator[tuple[Any, Any, Any]]:
-    """Each trained parameter, this rank's part of its values, and the optimizer's copy of that."""
-    optimizer = engine.optimizer
-    for group, flat in zip(
-        getattr(optimizer, "fp16_groups", ()),
-        getattr(optimizer, "fp32_partitioned_groups_flat", ()),
-        strict=False,
-    ):
-        sizes = [partitions.local_values(each).numel() for each in group]
-        if sum(sizes) == flat.numel():  # Otherwise it is on NVMe.
-            for each, master in zip(group, flat.detach().split(sizes), strict=True):
-                start, stop = partitions.region_of(each, int(os.environ["RANK"]))
-                own = partitions.local_values(each).reshape(-1)
-                yield each, own[: stop - start], master[: stop - start]
-    if hasattr(optimizer, "round_robin_bit16_groups"):
-        yield from _masters_below_stage_3(optimizer)
-
-
-def _masters_below_stage_3(optimizer: Any) -> Iterator[tuple[Any, Any, Any]]:
-    """DeepSpeed's own map of this, ``_hp_mapping``, is wrong with ``round_robin_gradients``."""
-    for number, group in enumerate(optimizer.round_robin_bit16_groups):
-        master = optimizer.single_partition_of_fp32_groups[number].detach()
-        rank = sys.modules["torch"].distributed.get_rank(optimizer.real_dp_process_group[number])
-        first = rank * int(optimizer.partition_size[number])
-        padded = getattr(optimizer, "round_robin_bit16_offsets", None)
-        offsets = padded[number] if padded else accumulate((p.numel() for p in group), initial=0)
-        for each, offset in zip(group, offsets, strict=False):
-            start, stop = max(offset, first), min(offset + each.numel(), first + len(master))
-            if start < stop:
-                own = each.detach().reshape(-1)[start - offset : stop - offset]
-                yield each, own, master[start - first : stop - first]
-
-
 def _check_masters(engine: Any) -> None:
     """A step updates the optimizer's copy, and then writes that over the model's weights."""
     if count_parameters(engine.module, trainable_only=True) > MOST_VALUES:
         return
     changed = {
-        id(parameter)
-        for parameter, own, master in _masters(engine)
+        id(share.parameter)
+        for share in shares(engine.optimizer)
+        for own, master in [(share.live_values(), share.cut_from(share.master))]
         if own.is_floating_point() and own.shape == master.shape and not _is_near(own, master)
     }
     if keys := [name for name, each in engine.module.named_parameters() if id(each) in changed]:

@@ -1,0 +1,232 @@
+"""Records the gradients that backward computed on this rank, and those that its optimizer got.
+
+Each travels as a sketch: its elements get fixed random signs and are summed into a few buckets.
+That is linear and keeps lengths roughly, so the controller can average the ranks' sketches and
+compare them with no collective.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy
+
+from pytest_zero3 import patching
+from pytest_zero3.frameworks import engines
+from pytest_zero3.script.gradients import BUCKETS, MOST_STEPS
+from pytest_zero3.script.moments import MOST_VALUES
+from pytest_zero3.script.rank.journal import callers, tell
+from pytest_zero3.script.rank.lending import on_cpu
+from pytest_zero3.script.rank.masters import Share, shares
+from pytest_zero3.weights import partitions
+from pytest_zero3.weights.snapshots import count_parameters
+from pytest_zero3.world.messages import Sketches
+
+#: By ZeRO optimizer. A recorder holds no parameter and no engine, so it keeps none alive.
+_recorders: weakref.WeakKeyDictionary[Any, _Recorder] = weakref.WeakKeyDictionary()
+_numbers = itertools.count()
+
+
+@lru_cache(maxsize=64)
+def _signs(size: int) -> Any:
+    return numpy.random.default_rng(0).integers(2, size=size, dtype=numpy.int8) * 2 - 1
+
+
+def _flat(tensor: Any) -> Any:
+    return on_cpu(tensor.to_dense() if tensor.is_sparse else tensor).float().numpy().reshape(-1)
+
+
+def _sketch(values: Any, start: int, size: int) -> Any:
+    """``values`` begin at ``start`` in a flattened tensor of that size."""
+    stop = start + len(values)
+    signed = numpy.pad(values * _signs(size)[start:stop], (start % BUCKETS, -stop % BUCKETS))
+    with numpy.errstate(invalid="ignore"):  # In fp16 a gradient may have overflowed.
+        return signed.reshape(-1, BUCKETS).sum(axis=0, dtype=float)
+
+
+def _is_plain(engine: Any) -> bool:
+    """Whether each rank's optimizer is meant to get a share of the mean gradient of all ranks."""
+    zero = engine.config.get("zero_optimization", {})
+    return not (
+        engine.mpu
+        or engine.has_moe_layers
+        or engine.pipeline_parallelism
+        or engine.dp_world_size != engine.world_size
+        or zero.get("zero_quantized_gradients")
+        or zero.get("zenflow") is not None
+    )
+
+
+class _Recorder:
+    """Hooks one engine's parameters, reports its first steps, and then removes the hooks."""
+
+    def __init__(self, engine: Any) -> None:
+        self._number, self._steps = next(_numbers), 0
+        self._clip = float(engine.gradient_clipping() or 0)
+        self._hooks = ExitStack()
+        self._names: dict[int, str] = {}
+        #: A gradient counts once it is accumulated, which one of ``autograd.grad`` never is.
+        self._pending: dict[str, Any] = {}
+        self._forget()
+        names = {id(each): name for name, each in engine.module.named_parameters()}
+        for share in shares(engine.optimizer):
+            each = share.parameter
+            # DeepSpeed makes Muon's update before the inner optimizer sees it.
+            if id(each) in names and each.requires_grad and not getattr(each, "use_muon", False):
+                self._watch(names[id(each)], share)
+        weakref.finalize(engine.optimizer, self._hooks.close)
+
+    def _forget(self) -> None:
+        #: For the first, the middle and the last micro-batches: by name, the sketches of the whole
+        #: gradient and of this rank's stretch of it.
+        self._batches: list[dict[str, Any]] = []
+        self._left: list[float | None] | None = None
+        #: Whether the script has done something to this step's gradients.
+        self.is_edited = False
+
+    def _watch(self, name: str, share: Share) -> None:
+        self._names[id(share.parameter)] = name
+        hook = partial(self._computed, name, share.region)
+        hook = sys.modules["torch"].utils.hooks.unserializable_hook(hook)
+        handle = self._hooks.enter_context(share.parameter.register_hook(hook))
+        hook = partial(self._accumulated, name, handle.id)
+        hook = sys.modules["torch"].utils.hooks.unserializable_hook(hook)
+        self._hooks.enter_context(share.parameter.register_post_accumulate_grad_hook(hook))
+
+    def _computed(self, name: str, own: partitions.Region, gradient: Any) -> None:
+        if gradient is not None:
+            size = len(values := _flat(gradient))
+            stretch = _sketch(values[own.start : own.stop], min(own.start, size), size)
+            self._pending[name] = numpy.stack([_sketch(values, 0, size), stretch])
+
+    def _accumulated(self, name: str, hook: int, parameter: Any) -> None:
+        self._left = None
+        if max(parameter._backward_hooks) != hook:  # A later hook may have replaced the gradient.
+            self._names.pop(id(parameter), None)
+        if not self._batches:
+            self._batches.append(defaultdict(int))
+        self._batches[-1][name] += self._pending.pop(name, 0)
+
+    def _kept(self, optimizer: Any) -> list[float | None]:
+        """At stage 1 gradients stay in ``.grad``, where a script can change them."""
+        kept = (share.parameter.grad for share in shares(optimizer))
+        return [None if each is None else float(abs(_flat(each)).sum()) for each in kept]
+
+    def _look_for_edits(self, optimizer: Any) -> None:
+        self.is_edited |= self._left is not None and self._left != self._kept(optimizer)
+
+    def on_zero_grad(self) -> None:
+        self.is_edited |= any(self._batches)
+
+    @contextmanager
+    def backward(self, optimizer: Any) -> Iterator[None]:
+        self._look_for_edits(optimizer)
+        if len(self._batches) == 3:
+            for name, sketches in self._batches.pop().items():
+                self._batches[1][name] += sketches
+        self._batches.append(defaultdict(int))
+        yield
+        self._left = self._kept(optimizer)
+
+    @contextmanager
+    def step(self, optimizer: Any) -> Iterator[None]:
+        """An overflow makes ZeRO skip the inner optimizer, and then nothing is reported."""
+        self._look_for_edits(optimizer)
+        scale = float(getattr(optimizer, "loss_scale", 1))
+        tensors: dict[str, Sketches] = {}
+        late = [getattr(optimizer, "torch_autocast_gradscaler", None)]
+
+        def before(inner: Any, _: Any, kwargs: Any) -> None:
+            late.append(kwargs.get("grad_scale"))
+            stepped = {id(each) for group in inner.param_groups for each in group["params"]}
+            for share in shares(optimizer):
+                name = self._names.get(id(share.parameter))
+                if name and id(share.master) in stepped and share.master.grad is not None:
+                    tensors[name] = self._sketches(name, share)
+
+        with ExitStack() as hooks:
+            for inner in (optimizer.optimizer, getattr(optimizer, "backup_optimizer", None)):
+                if inner and hasattr(inner, "register_step_pre_hook"):
+                    hooks.enter_context(inner.register_step_pre_hook(before))
+            yield
+        if tensors and any(self._batches) and not self.is_edited:
+            is_all = len(tensors) == sum(1 for _ in shares(optimizer))
+            is_scaled_here = not any(late) and (is_all or not self._clip)
+            tell(
+                {
+                    "kind": "gradients",
+                    "engine": self._number,
+                    "step": self._steps,
+                    "scale": scale if is_scaled_here else None,
+                    "clip": self._clip,
+                    "tensors": tensors,
+                }
+            )
+        self._forget()
+        self._steps += 1
+        if self._steps == MOST_STEPS:
+            self._hooks.close()
+            del _recorders[optimizer]
+
+    def _sketches(self, name: str, share: Share) -> Sketches:
+        size = math.prod(partitions.whole_shape(share.parameter))
+        parts = [batch.get(name, 0) + numpy.zeros((2, BUCKETS)) for batch in self._batches or [{}]]
+        parts[-1:-1] = [numpy.zeros((2, BUCKETS))] * (3 - len(parts))
+        given = _flat(share.cut_from(share.master.grad))
+        return {
+            "size": size,
+            "held": len(given),
+            "computed": [each[0].tolist() for each in parts],
+            "own": numpy.sum(parts, axis=0)[1].tolist(),
+            "given": _sketch(given, min(share.region.start, size), size).tolist(),
+            "squares": float(numpy.square(given, dtype=float).sum()),
+        }
+
+
+def install() -> None:
+    @engines.on_built
+    def attach(engine: Any) -> None:
+        is_small = count_parameters(engine.module, trainable_only=True) <= MOST_VALUES
+        is_zero = engine.zero_optimization_stage() and any(shares(engine.optimizer))
+        if is_zero and is_small and _is_plain(engine):
+            _recorders[engine.optimizer] = _Recorder(engine)
+
+    def recorder_of(optimizer: Any) -> _Recorder | None:
+        return None if optimizer is None else _recorders.get(optimizer)
+
+    @patching.wrap("watch-backward")
+    def backward(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            if recorder := recorder_of(engine.optimizer):
+                stack.enter_context(recorder.backward(engine.optimizer))
+            return wrapped(*args, **kwargs)
+
+    @patching.wrap("watch-gradients")
+    def step(wrapped: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            if recorder := recorder_of(optimizer):
+                stack.enter_context(recorder.step(optimizer))
+            return wrapped(*args, **kwargs)
+
+    @patching.wrap("watch-zero-grad")
+    @patching.wrap("watch-bf16-zero-grad")
+    def zero_grad(wrapped: Any, owner: Any, args: Any, kwargs: Any) -> Any:
+        recorder = recorder_of(owner.optimizer if engines.engine_of(owner) else owner)
+        if recorder and next(callers())[0] != "deepspeed":
+            recorder.on_zero_grad()
+        return wrapped(*args, **kwargs)
+
+    @patching.wrap("watch-set-gradients")
+    @patching.wrap("watch-updated-gradients")
+    def edit(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        for recorder in _recorders.values():
+            recorder.is_edited = True
+        return wrapped(*args, **kwargs)
