@@ -175,11 +175,13 @@ def bugs_in_weights(evidence: Evidence, situation: Situation) -> list[known.Matc
 def as_on_gpus(gradients: Gradients, situation: Situation) -> Gradients:
     """A known bug that only a CPU has is no fault of the script's real run."""
 
-    def is_cpus(found: Finding) -> bool:
+    def excused(found: Finding) -> Finding:
         bugs = known.behind([found], situation)
-        return bool(bugs) and not any(each.is_on_gpus for each in bugs)
+        if not bugs or any(each.is_on_gpus for each in bugs):
+            return found
+        return replace(found, severity="warning", cause="a known bug that only a CPU has")
 
-    return replace(gradients, findings=tuple(f for f in gradients.findings if not is_cpus(f)))
+    return replace(gradients, findings=tuple(map(excused, gradients.findings)))
 
 
 def advice(

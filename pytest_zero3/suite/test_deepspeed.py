@@ -192,6 +192,22 @@ def test_hpz_sees_loaded_weights(zero_world: ZeroWorld) -> None:
 
 
 @STAGE_3
+@pytest.mark.parametrize("pads", [False, True], ids=["whole", "padded"])
+def test_a_gradient_can_be_set(zero_world: ZeroWorld, pads: bool) -> None:
+    import deepspeed.utils
+    import torch
+
+    if not hasattr(deepspeed.utils, "safe_set_full_grad"):
+        pytest.skip("deepspeed has safe_set_full_grad from 0.15.3 on")
+    engine = zero_world.initialize(model := torch.nn.Linear(7, 2 * zero_world.size + 1))
+    engine.backward(engine(torch.ones(2, 7, device=zero_world.device)).sum())
+    wanted = torch.arange(2.0 * zero_world.size + 1, device=zero_world.device)
+    given = torch.nn.functional.pad(wanted, (0, zero_world.size - 1)) if pads else wanted
+    deepspeed.utils.safe_set_full_grad(model.bias, given)
+    torch.testing.assert_close(deepspeed.utils.safe_get_full_grad(model.bias), wanted)
+
+
+@STAGE_3
 @pytest.mark.zero_without_shim("wait-for-gathers")
 def test_gathering_several_parameters(zero_world: ZeroWorld) -> None:
     """The tiny bias arrives long before the large weight, so waiting for it alone is too soon."""

@@ -41,6 +41,7 @@ SIGNS = {
     "repeated-layer-not-exported": _CONVERTED,
     "subset-file-is-bloated": "",
     "empty-parameter-breaks-gather": r"partition_parameters\.py wait ",
+    "padded-gradient-cannot-be-set": " set_fp32_grad_for_param ",
     "export-holds-garbage": _CONVERTED,
     "tied-export-crashes": _CONVERTED,
     "export-casts-integer-buffers": _CONVERTED,
