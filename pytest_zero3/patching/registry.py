@@ -503,6 +503,18 @@ _TRANSFORMERS = [
         "Limits steps and sizes as the run asks, and drops what only a GPU can honour.",
     ),
     Patch(
+        "pause-midway",
+        Scope.TINY,
+        ["transformers.trainer_callback:DefaultFlowCallback.on_step_end"],
+        "A run that was cut short also evaluates and saves before its last step.",
+    ),
+    Patch(
+        "backports",
+        Scope.TINY,
+        ["importlib.machinery:SourceFileLoader.get_code"],
+        "When a fault is narrowed down, gives some functions the code of a later release.",
+    ),
+    Patch(
         "chosen-options",
         Scope.TINY,
         ["argparse:ArgumentParser.parse_known_args"],

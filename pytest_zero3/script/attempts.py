@@ -9,7 +9,7 @@ from typing import NamedTuple
 from packaging.version import Version
 
 from pytest_zero3.output.status import Status, overall
-from pytest_zero3.script import lacking
+from pytest_zero3.script import lacking, listed
 from pytest_zero3.script.ending import BEFORE_ZERO
 from pytest_zero3.script.late_saves import MOST_STEPS
 from pytest_zero3.script.later import is_guessed, later_releases, releases_after
@@ -53,7 +53,8 @@ class Attempts:
         """This ends, as each package is chosen at most once."""
         while True:
             summary, used, chosen = self.counted
-            wanted = lacking.requirements(lacking.complaints(summary.runs), used, chosen)
+            said, folder = lacking.complaints(summary.runs), summary.runs[0].script.cwd
+            wanted = lacking.requirements(said, used, chosen, listed.packages(folder))
             reason = "the stack lacks something" if wanted else "a package cannot be imported"
             wanted = wanted or self._newer_helpers()
             if not (wanted and self._again(reason, wanted)):

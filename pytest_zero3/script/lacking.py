@@ -77,12 +77,21 @@ def _is_absent(failure: Failure) -> bool:
 
 
 def requirements(
-    said: Iterable[str], used: Mapping[str, str], chosen: Collection[str]
+    said: Iterable[str],
+    used: Mapping[str, str],
+    chosen: Collection[str],
+    listed: Mapping[str, str] | None = None,
 ) -> list[str]:
-    """What to give ``--with`` next. ``chosen`` are the packages that it has already."""
-    names, wanted = set(), {}
+    """What to give ``--with`` next.
+
+    ``chosen`` are the packages that it has already, and ``listed`` the project's own requirements.
+    """
+    names, wanted = set(), dict[str, str]()
     for complaint in said:
-        names |= {_PACKAGES.get(canonicalize_name(word), "") for word in _NAMED.findall(complaint)}
+        for word in map(canonicalize_name, _NAMED.findall(complaint)):
+            names.add(_PACKAGES.get(word, ""))
+            if listed and word in listed and word not in _PACKAGES and word not in used:
+                wanted[word] = listed[word]
         if "No module named 'pkg_resources'" in complaint:
             wanted["setuptools"] = WITH_PKG_RESOURCES
         demand = _DEMANDED.search(complaint.partition(": ")[2])
@@ -103,10 +112,13 @@ def requirements(
 
 def outgrown(said: Sequence[str]) -> set[str]:
     """The libraries of which a script wants a name or an argument that this release lacks."""
-    named = {
-        each[1] or each[2] or each[3] for each in map(_UNKNOWN.search, said) if each
-    } & _LIBRARIES
-    return named.union(*map(_refused_by, said))
+    return (too_old(said) & _LIBRARIES).union(*map(_refused_by, said))
+
+
+def too_old(said: Sequence[str]) -> set[str]:
+    """The packages, helpers too, that lack a name or a module."""
+    found = filter(None, map(_UNKNOWN.search, said))
+    return {canonicalize_name(each[1] or each[2] or each[3]) for each in found}
 
 
 def _refused_by(complaint: str) -> set[str]:

@@ -59,9 +59,12 @@ class Plan:
     has_lenient_scheduler: bool = False
     #: A checkpoint that an earlier run made, to stand in for the one that the script resumes from.
     checkpoint: str | None = None
-    #: The names of the script's optional settings that this run leaves at their defaults, and
-    #: of the lines that get a parameter's true size in place of its placeholder's.
+    #: The names of the script's optional settings that this run leaves at their defaults,
+    #: of the lines that get a parameter's true size in place of its placeholder's, and of the
+    #: functions that get their code from `later_sources`.
     without: list[str] = field(default_factory=list)
+    #: For a library's files, by their paths below site-packages, those of a later release.
+    later_sources: dict[str, str] = field(default_factory=dict)
 
     def save(self) -> str:
         """Write it where the ranks can `load` it, and return that path."""

@@ -62,6 +62,7 @@ class Script:
     #: See `Plan`.
     adds_packages: bool = False
     without: Sequence[str] = ()
+    later_sources: Mapping[str, str] = field(default_factory=dict)
 
 
 class World(NamedTuple):
@@ -179,6 +180,7 @@ def _made(plan: Plan, writes: Writes) -> list[Path]:
 def _planned(launcher: Launcher, script: Script, stage: int | None) -> Iterator[Plan]:
     plan = script.options.plan(script.launch, script.cwd, stage, launcher.new_folder("script"))
     plan = replace(plan, adds_packages=script.adds_packages, without=list(script.without))
+    plan = replace(plan, later_sources=dict(script.later_sources))
     if stack := script.environment:
         plan = replace(
             plan,

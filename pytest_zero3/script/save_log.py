@@ -42,6 +42,8 @@ class Write:
     in_turn: bool = False
     #: How many of the callers the script's line had called. The others had called that line.
     depth: int | None = None
+    #: Where a library saved of its own accord, its file and line number.
+    origin: tuple[str, int] | None = None
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ def describe_line(line: Line | None) -> str | None:
     if not line:
         return None
     filename, number = line
-    name = filename.removeprefix(os.getcwd() + os.sep)
+    name = filename.rpartition("-packages/")[2].removeprefix(os.getcwd() + os.sep)
     linecache.checkcache(filename)
     return f"{name}:{number}: {linecache.getline(filename, number).strip()}"
 
@@ -144,6 +144,8 @@ def _conclude(
         # The guard's trial save comes before the first step.
         if not (each.code == "inert-adapter" and TRIAL in written.path.parts)
     ]
+    if write and write.origin and has_error(findings):
+        remarks.append(f"a library saved it, at {describe_line(write.origin)}")
     if kept and write:
         copies, folder = str(kept.copies), str(next(iter(kept.writes)).parent)
         findings = [replace(f, path=f.path and f.path.replace(copies, folder)) for f in findings]

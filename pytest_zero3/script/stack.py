@@ -262,6 +262,10 @@ def _release(name: str, version: Version) -> index.Release:
     known = index.releases(name)
     if exact := [release for release in known if release.version == version]:
         return exact[0]
+    # People say 16.7 for 0.16.7.
+    shortened = [each for each in known if each.version.release == (0, *version.release)]
+    if shortened and version > known[-1].version:
+        return shortened[-1]
     # A build from git carries the number of the next release, and grew from the one before.
     earlier = [each for each in known if each.version < version and not each.version.is_prerelease]
     if version.is_devrelease and earlier:

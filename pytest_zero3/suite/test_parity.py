@@ -37,6 +37,7 @@ AT_EVERY_STAGE = [
         row("engine", "accumulation", "bf16"),
         row("engine", "adamw", "recomputed"),
         row("engine", "reused", "recomputed"),
+        row("engine", "reused", "recomputed", "small_buckets", stage=3),
         row("engine", "accumulation", "unused_early"),
         row("engine", "accumulation", "unused_early", "offload", stage=2),
         row("engine", "accumulation", "unused_late", "offload"),

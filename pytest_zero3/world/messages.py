@@ -394,6 +394,14 @@ class Measured(TypedDict):
     source: str
 
 
+class Ran(TypedDict):
+    """A function has run that differs in the later release of a trial."""
+
+    kind: Literal["ran"]
+    #: As ``peft/peft_model.py:PeftModel.forward``.
+    name: str
+
+
 Event = (
     Adaptation
     | Lacks
@@ -407,6 +415,7 @@ Event = (
     | Looked
     | Chose
     | Measured
+    | Ran
 )
 
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from pytest_zero3.script.lacking import outgrown, requirements
+from pytest_zero3.script import listed
+from pytest_zero3.script.lacking import outgrown, requirements, too_old
 
 USED = {"torch": "2.9.1+cpu", "deepspeed": "0.17.1", "trl": "0.11.4"}
 DEMAND = (
@@ -64,3 +65,30 @@ def test_a_library_that_the_script_has_outgrown():
 )
 def test_an_argument_that_a_release_lacks(said, names):
     assert outgrown([said]) == names
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_package_that_the_project_lists_is_no_guess(tmp_path, encoding):
+    lines = [
+        "Art >= 6.0  # banners",
+        "--extra-index-url https://example.org",
+        "-e .",
+        "own @ git+https://example.org/own",
+        "windows-only; sys_platform == 'win32'",
+        "hashed_one==1.0 \\",
+        "    --hash=sha256:00",
+        "flash-attn>=2",
+    ]
+    (tmp_path / "requirements.txt").write_text("\r\n".join(lines), encoding)
+    (tmp_path / "requirements-dev.txt").write_text("art==1\nunused")
+    (tmp_path / "requirements-odd.txt").write_bytes(b"\0\1\0\0\0")
+    names = "art", "own", "windows_only", "hashed_one", "flash_attn", "unlisted"
+    said = [f"ModuleNotFoundError: No module named '{name}'" for name in names]
+    wanted = requirements(said, USED, (), listed.packages(tmp_path))
+    assert wanted == ["art>=6.0", "hashed-one==1.0"]
+    assert requirements(said, USED, ["art", "hashed-one"], listed.packages(tmp_path)) == []
+
+
+def test_a_helper_that_lacks_a_module_is_too_old():
+    said = ["ModuleNotFoundError: No module named 'huggingface_hub.errors'"]
+    assert (too_old(said), outgrown(said)) == ({"huggingface-hub"}, set())

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_zero3.script.narrowing.search import Answer, first_good, needed
+from pytest_zero3.script.narrowing.search import Answer, enough, first_good, needed
 from tests.cli.test_run import run
 from tests.nightly import nightly
 from tests.script.worlds import ENGINE
@@ -49,6 +49,12 @@ def test_every_needed_setting_is_found_and_no_other(causes, essential):
         return Answer.GONE if causes.intersection(names) else Answer.SAME
 
     assert set(needed("abcdefghi", without)) == causes - essential
+
+
+@given(st.sets(st.sampled_from("abcdefghi"), min_size=1))
+def test_just_the_changes_that_mend_it_are_found(mending):
+    found = enough("abcdefghi", lambda names: LETTERS["g" if mending <= set(names) else "s"])
+    assert found == sorted(mending)
 
 
 def test_a_group_whose_members_each_suffice_for_the_fault_names_none():
@@ -157,6 +163,7 @@ step(engine)
     words = "--tiny", "--versions=versions.txt", "--checks-itself", "--narrow=900"
     _, text = run(tmp_path, *words, "train.py", script=script)
     assert "deepspeed 0.18.9 has this fault, and 0.19.1 is the first release without it" in text
+    assert "It is gone from 0.19.0 with this change of 0.19.1:" in text
     assert run(tmp_path, *words, "--with=deepspeed==0.19.1", "train.py")[0] == 0
 
 

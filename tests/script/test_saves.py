@@ -222,3 +222,29 @@ RANK or torch.save(engine.module.state_dict(), "model.pt")
 """
     found, text = run(tmp_path, "--tiny", "--narrow=0", "train.py", script=script)
     assert (found, summary in text, "[non-finite]" in text) == (status, True, True)
+
+
+LIBRARY = """
+import torch
+def fit(engine):
+    torch.save(engine.module.state_dict(), f"{engine.global_rank}.pt")
+def save(state, engine):
+    torch.save(state, f"{engine.global_rank}.pt")
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "is_librarys"),
+    [("fit(engine)", True), pytest.param("save(net.state_dict(), engine)", False, marks=nightly)],
+)
+def test_a_save_that_a_library_chose_to_make_is_not_the_scripts(tmp_path, call, is_librarys):
+    (site := tmp_path / "site-packages").mkdir()
+    (site / "tuner.py").write_text(LIBRARY)
+    script = f"""{ENGINE}
+import sys; sys.path.append("site-packages"); import tuner
+step(engine := build(net := torch.nn.Linear(9, 9), stage3_gather_16bit_weights_on_model_save=True))
+tuner.{call}
+"""
+    status, text = run(tmp_path, "--tiny", "--narrow=0", "train.py", script=script)
+    assert (status, "in place of this save" in text) == (1, not is_librarys)
+    assert ("a library saved it, at tuner.py:4: torch.save(" in text) == is_librarys

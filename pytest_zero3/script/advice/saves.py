@@ -55,6 +55,10 @@ def _gather(write: Write, situation: Situation) -> str:
         if not _is_by_library(write) and write.rank:
             return _ONE_WRITER
         return NOT_THE_SCRIPT
+    if write.origin:
+        if situation.gathers:
+            return f"{NOT_THE_SCRIPT}, as it saves without gathering"
+        return f"{situation.set_flag}; if the library still saves without gathering, upgrade it"
     if "GatheredParameters(" in source:
         return (
             "give GatheredParameters every parameter that is saved, and call state_dict() and "

@@ -18,9 +18,9 @@ from pytest_zero3.script.diagnosis import ALSO_WITHOUT_ZERO, is_in_set_up
 from pytest_zero3.script.later import releases_after
 from pytest_zero3.script.launch import Launch
 from pytest_zero3.script.limits import CORE, UNUSABLE
-from pytest_zero3.script.narrowing import search
+from pytest_zero3.script.narrowing import backports, search
 from pytest_zero3.script.narrowing.search import Answer
-from pytest_zero3.script.narrowing.trials import Stop, Trials, in_short
+from pytest_zero3.script.narrowing.trials import Backport, Stop, Trials, in_short
 from pytest_zero3.script.run import ScriptRun
 from pytest_zero3.script.written import out_of_the_way
 from pytest_zero3.stacks.cache import Cache
@@ -86,8 +86,11 @@ def _suspects(run: ScriptRun) -> list[str]:
     imported = {name for each in farewells for name in each["imported"]}
     builders = [name for engine in run.engines for name in engine["builders"]]
     modules += ["deepspeed", *sorted(imported & {"peft", "transformers"}, reverse=True), *builders]
-    names = (canonicalize_name(_PACKAGES.get(each, each)) for each in modules)
-    return [name for name in dict.fromkeys(names) if name in CORE - UNUSABLE]
+    return [name for name in dict.fromkeys(map(_library_of, modules)) if name in CORE - UNUSABLE]
+
+
+def _library_of(module: str) -> str:
+    return canonicalize_name(_PACKAGES.get(module, module))
 
 
 def narrow(
@@ -122,19 +125,22 @@ class _Narrowing:
             e["name"]: e["source"] for e in run.job.events() if e["kind"] == "measured"
         }
         self._misled: list[str] = []
+        self._stack = run.verdict.failure.stack if run.verdict.failure else ()
+        self._mending: tuple[Backport, list[str]] | None = None
 
     def conclude(self) -> str:
         """Paragraph for the output. It is empty where there was nothing to try."""
         ending = []
         try:
             self._misled += search.needed(list(self._measured), self._trials.with_true_sizes)
-            is_found = any(map(self._find_release, list(self._later)[:_LIKELY]))
+            libraries = sorted(self._later, key=lambda name: not self._is_misled(name))
+            is_found = any(map(self._find_release, libraries[:_LIKELY]))
             for names in (self._chosen.keys() - _ENTANGLED, self._chosen.keys() & _ENTANGLED):
                 ordered = [name for name in self._chosen if name in names]
                 for name in search.needed(ordered, self._trials.without):
                     self._needed.append(self._chosen[name])
             if not is_found:
-                any(map(self._find_release, list(self._later)[_LIKELY:]))
+                any(map(self._find_release, libraries[_LIKELY:]))
         except Stop as stop:
             ending.append(str(stop))
         if not ((count := self._trials.count) or ending):
@@ -143,8 +149,17 @@ class _Narrowing:
         fewer = f" on {self._trials.size} ranks" if self._trials.is_smaller else ""
         return "\n  ".join([f"narrowed down in {plural(count, 'more run')}{fewer}:", *lines])
 
+    def _is_misled(self, name: str) -> bool:
+        return any(_library_of(line.partition("/")[0]) == name for line in self._misled)
+
     def _find_release(self, name: str) -> str | None:
-        return search.first_good(self._later[name], partial(self._trials.with_release, name))
+        good = search.first_good(self._later[name], partial(self._trials.with_release, name))
+        if good and not self._misled:
+            earlier = self._later[name][: self._later[name].index(good)]
+            bad = [self._used[name], *(v for v in self._seen(name, Answer.SAME) if v in earlier)]
+            backport = Backport(name, bad[-1], good)
+            self._mending = backport, backports.mending(self._trials, backport, self._stack)
+        return good
 
     def _seen(self, name: str, outcome: Answer) -> list[str]:
         outcomes = self._trials.outcomes
@@ -172,6 +187,12 @@ class _Narrowing:
                 sequels += [f"With {name} {good}: {in_short(behind)}"] if behind else []
                 sequels += behind.cause.splitlines() if behind else []
                 fixes.append(f"upgrade {name} to {good}{later}")
+        if self._mending and (functions := self._mending[1]):
+            backport = self._mending[0]
+            listed = " and ".join(each.partition(":")[2] for each in functions)
+            causes.append(f"it lies in {listed}")
+            sequels.append(f"It is gone from {backport.bad} with this change of {backport.good}:")
+            sequels += backports.changes(self._trials, backport, functions)
         for each in self._needed:
             setting = f"{each['name']}={each['value']}" if each["value"] else each["name"]
             causes.append(f"it needs {setting} in {each['place']}")

@@ -41,6 +41,20 @@ def first_good(releases: Sequence[str], trial: Callable[[str], Answer]) -> str |
     return good
 
 
+def enough(
+    names: Sequence[str], with_only: Callable[[Sequence[str]], Answer], kept: Sequence[str] = ()
+) -> list[str]:
+    """Of changes that remove the fault along with ``kept``, as few as still do."""
+    if len(names) == 1:
+        return [*names]
+    first, second = names[: len(names) // 2], names[len(names) // 2 :]
+    for half in (first, second):
+        if with_only([*kept, *half]) is Answer.GONE:
+            return enough(half, with_only, kept)
+    found = enough(first, with_only, [*kept, *second])
+    return found + enough(second, with_only, [*kept, *found])
+
+
 def needed(names: Sequence[str], without: Callable[[Sequence[str]], Answer]) -> Iterator[str]:
     """Each setting that was seen to take the fault away when it alone was left out."""
     if not names or (outcome := without(names)) is Answer.SAME:

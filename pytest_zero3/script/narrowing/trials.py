@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -16,10 +18,11 @@ from pytest_zero3.output.text import first_line
 from pytest_zero3.script import lacking
 from pytest_zero3.script.ending import Failure
 from pytest_zero3.script.launch import Launch
-from pytest_zero3.script.limits import CORE, UNUSABLE
+from pytest_zero3.script.limits import UNUSABLE
 from pytest_zero3.script.narrowing.search import Answer
-from pytest_zero3.script.run import ScriptRun, discard, run_script
+from pytest_zero3.script.run import Script, ScriptRun, discard, run_script
 from pytest_zero3.stacks import index
+from pytest_zero3.stacks.distributions import Distribution
 from pytest_zero3.stacks.environment import Builder, Environment
 from pytest_zero3.stacks.spec import Override
 from pytest_zero3.weights.findings import has_error
@@ -36,6 +39,14 @@ _FEW_RANKS = 2
 _UNCHANGED = (None, frozenset[str]())
 _SAVER = re.compile(r"_?save(_\w+)?")
 _PROGRESS = {"started", "engine", "stepped"}
+
+
+class Backport(NamedTuple):
+    """A library's release with the fault, and a later one from which it gets some functions."""
+
+    library: str
+    bad: str
+    good: str
 
 
 class Stop(Exception):
@@ -104,7 +115,7 @@ def compare(faulty: ScriptRun, trial: ScriptRun) -> Answer:
 
 
 def _companions(requirement: str, trial: ScriptRun) -> list[str]:
-    """The libraries that a later release found too old, though it declares no such bound.
+    """The packages that a later release found too old, though it declares no such bound.
 
     Each is given as of that release's day.
     """
@@ -112,7 +123,8 @@ def _companions(requirement: str, trial: ScriptRun) -> list[str]:
     used = trial.script.environment.versions if trial.script.environment else {}
     said = lacking.complaints([trial])
     demanded = {Requirement(each).name for each in lacking.requirements(said, used, ())}
-    too_old = (lacking.outgrown(said) | demanded) & (used.keys() & CORE - UNUSABLE - {name})
+    too_old = lacking.outgrown(said) | lacking.too_old(said) | demanded
+    too_old &= used.keys() - UNUSABLE - {name}
     day = index.earliest(Requirement(requirement)).date if too_old else None
     newest = {each: index.final_releases(each, day)[-1:] for each in too_old if day}
     return [f"{k}=={v}" for k in sorted(newest) for v in newest[k] if v > Version(used[k])]
@@ -141,6 +153,10 @@ class Trials:
         self.fail_later: dict[str | None, Failure] = {}
         #: The other packages that each requirement changed.
         self.forced: dict[str, Sequence[str]] = {}
+        #: The functions that differ between a backport's two releases and have run, in that order.
+        self.ran: dict[Backport, dict[str, None]] = defaultdict(dict)
+        self._stacks: dict[str, Environment] = {}
+        self._backported: dict[tuple[Backport, frozenset[str]], Answer] = {}
 
     @property
     def is_smaller(self) -> bool:
@@ -157,6 +173,40 @@ class Trials:
     def with_release(self, name: str, version: str) -> Answer:
         return self._outcome(f"{name}=={version}", frozenset(), f"with {name} {version}")
 
+    def _stack_of(self, library: str, version: str) -> Environment:
+        stack = self._stacks.get(f"{library}=={version}", self._faulty.script.environment)
+        assert stack
+        return stack
+
+    def sides(self, backport: Backport) -> list[Distribution]:
+        """The bad release and the good one, as earlier trials installed them."""
+        library, *versions = backport
+        return [self._stack_of(library, each).installed[library] for each in versions]
+
+    def with_backport(self, backport: Backport, names: Sequence[str]) -> Answer:
+        if (key := (backport, frozenset(names))) not in self._backported:
+            self._require_time()
+            bad, good = self.sides(backport)
+            sources = {
+                file: str(good.site / file)
+                for file, digest in good.files.items()
+                if file.endswith(".py") and bad.files.get(file, digest) != digest
+            }
+            stack = self._stack_of(backport.library, backport.bad)
+            script = replace(self._script(names), environment=stack, later_sources=sources)
+            run = self._run(replace(script, launch=self._launch_in(stack)))
+            events = run.job.events()
+            self.ran[backport] |= dict.fromkeys(e["name"] for e in events if e["kind"] == "ran")
+            self._backported[key] = compare(self._faulty, run)
+            shown = names[0].partition(":")[2] if len(names) == 1 else f"{len(names)} functions"
+            label = f"with {shown if names else 'only the new names'} from {backport.good}"
+            self._tell(label, self._backported[key], run)
+        return self._backported[key]
+
+    def _require_time(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise Stop(_OUT_OF_TIME)
+
     def _outcome(self, requirement: str | None, names: frozenset[str], label: str) -> Answer:
         if (key := (requirement, names)) not in self.outcomes:
             if not self.outcomes:
@@ -164,8 +214,7 @@ class Trials:
                     "\nthe verdict stands; trying what the fault needs (--narrow 0 skips this)"
                 )
                 self._shrink()
-            if time.monotonic() > self._deadline:
-                raise Stop(_OUT_OF_TIME)
+            self._require_time()
             outcome = self._make(requirement, names, label)
             if outcome is Answer.GONE:
                 self._confirm()
@@ -191,8 +240,7 @@ class Trials:
         self, requirement: str | None, names: frozenset[str], label: str, along: Sequence[str] = ()
     ) -> Answer:
         """``along`` are releases of other libraries, without which ``requirement`` cannot run."""
-        faulty, self.count = self._faulty, self.count + 1
-        script = replace(faulty.script, outputs="keep", has_control=False, without=sorted(names))
+        script = self._script(names)
         try:
             if requirement and script.environment:
                 stack = self._over(script.environment, requirement, along)
@@ -200,32 +248,42 @@ class Trials:
         except Zero3Error:
             self._say(f"  {label}: cannot be built")
             return Answer.UNKNOWN
-        silent = RankOutput(streamed=range(0))
-        left = self._deadline + _GRACE - time.monotonic()
-        timeout = min(faulty.world.timeout, max(left, 1))
-        world = faulty.world._replace(size=self.size, timeout=timeout)
-        run = run_script(self._launcher, script, *world, silent)
-        discard(self._launcher, run.made)
-        if run.launch.timed_out and time.monotonic() > self._deadline + _GRACE:
-            raise Stop(_OUT_OF_TIME)
-        outcome = compare(faulty, run)
+        outcome = compare(self._faulty, run := self._run(script))
         if outcome is Answer.UNKNOWN and requirement and time.monotonic() < self._deadline:
             more = [each for each in _companions(requirement, run) if each not in along]
             if more:
                 label = f"{label} and {', '.join(more).replace('==', ' ')}"
                 return self._make(requirement, names, label, [*along, *more])
+        if (failure := run.verdict.failure) and outcome is Answer.GONE:
+            self.fail_later[requirement] = failure
+        self._tell(label, outcome, run)
+        return outcome
+
+    def _script(self, names: Iterable[str]) -> Script:
+        script, self.count = self._faulty.script, self.count + 1
+        return replace(script, outputs="keep", has_control=False, without=sorted(names))
+
+    def _run(self, script: Script) -> ScriptRun:
+        world, left = self._faulty.world, self._deadline + _GRACE - time.monotonic()
+        world = world._replace(size=self.size, timeout=min(world.timeout, max(left, 1)))
+        run = run_script(self._launcher, script, *world, RankOutput(streamed=range(0)))
+        discard(self._launcher, run.made)
+        if run.launch.timed_out and time.monotonic() > self._deadline + _GRACE:
+            raise Stop(_OUT_OF_TIME)
+        return run
+
+    def _tell(self, label: str, outcome: Answer, run: ScriptRun) -> None:
         words = {Answer.SAME: "the same fault", Answer.GONE: "the fault is gone"}
         said = words.get(outcome, "no answer, as the run went otherwise")
         if (failure := run.verdict.failure) and outcome is Answer.GONE:
-            self.fail_later[requirement] = failure
             said += ", and the run fails later"
         elif failure and outcome is Answer.UNKNOWN:
             said += f" ({in_short(failure)})"
         self._say(f"  {label}: {said}")
-        return outcome
 
     def _over(self, base: Environment, requirement: str, along: Sequence[str]) -> Environment:
         stack = self._builder.override(base, [*map(Override.parse, [requirement, *along])])
         self.forced[requirement] = [*stack.forced, *(each.partition("==")[0] for each in along)]
         # What was adapted for a release too old to run stays so, or two things would change.
-        return replace(stack, changes=base.changes)
+        self._stacks[requirement] = replace(stack, changes=base.changes)
+        return self._stacks[requirement]

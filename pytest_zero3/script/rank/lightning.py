@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from typing import Any
 
@@ -35,13 +36,19 @@ def install(plan: Plan, device: str) -> None:
         wrapped(*args, **kwargs)
 
     if plan.steps:
-        _limit_steps(plan.steps)
+        _limit_steps(plan)
 
 
-def _limit_steps(steps: int) -> None:
+def _limit_steps(plan: Plan) -> None:
+    steps = plan.steps
+
     @patching.wrap("lightning-steps")
     def limit(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
-        batches = steps * kwargs.get("accumulate_grad_batches", 1)
+        if plan.checkpoint and (kwargs.get("max_epochs") or 0) > 0:  # The first run used them up.
+            change(kwargs, "max_epochs", 2 * kwargs["max_epochs"])
+        # Some bugs need a second epoch, or a second save.
+        epochs = min(max(kwargs.get("max_epochs") or 1, 1), steps) if plan.tiny else 1
+        batches = math.ceil(steps / epochs) * kwargs.get("accumulate_grad_batches", 1)
         if not 0 < kwargs.get("max_steps", -1) <= steps:
             change(kwargs, "max_steps", steps)
         # The epoch ends there too, as that is when validation and the default save come.
@@ -52,4 +59,4 @@ def _limit_steps(steps: int) -> None:
         wrapped(*args, **kwargs)
         for callback in self.checkpoint_callbacks:
             lower(vars(callback), "_every_n_train_steps", steps)
-            lower(vars(callback), "_every_n_epochs", 1)
+            lower(vars(callback), "_every_n_epochs", min(epochs, 2))

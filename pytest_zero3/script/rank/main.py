@@ -18,6 +18,7 @@ from pytest_zero3.script.rank import (
     absent,
     accelerate,
     arguments,
+    backports,
     calls,
     choices,
     data,
@@ -58,6 +59,8 @@ from pytest_zero3.world.worker.relay import adopt
 
 def install(plan: Plan, device: str) -> None:
     """Attach every patch that this run needs."""
+    if plan.later_sources:
+        backports.install(plan)
     ledger = Ledger(plan.scratch)
     apply.on_applied.append(_announce_shim)
     apply.on_missing.append(ledger.refuse)

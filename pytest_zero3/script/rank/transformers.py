@@ -17,7 +17,7 @@ from pytest_zero3.frames import is_users
 from pytest_zero3.frameworks import engines
 from pytest_zero3.script.advice.overridden import ASKED, OWN_OPTIMIZER
 from pytest_zero3.script.plan import Plan
-from pytest_zero3.script.rank import configs, data, real_sizes
+from pytest_zero3.script.rank import configs, data, midway, real_sizes
 from pytest_zero3.script.rank.journal import callers, change, lower, note, tell
 from pytest_zero3.script.rank.torch import NO_CPU_QUANTIZING
 
@@ -43,6 +43,7 @@ def install(plan: Plan, device: str) -> None:
         if plan.tiny:
             _make_small_and_private(vars(self), _most_tokens(plan))
             data.note_trainer(type(self))
+            midway.learn(vars(self), plan.steps)
         if plan.steps:
             _limit_steps(vars(self), plan.steps)
         if device == "cpu":
@@ -80,6 +81,7 @@ def install(plan: Plan, device: str) -> None:
         patching.wrap("allow-trainer-fp16")(lambda *_: "GPU")
         patching.wrap("allow-cpu-quantizing")(lambda *_: True)
     if plan.tiny:
+        midway.install(plan)
         patching.wrap("short-sequences")(
             lambda wrapped, _, args, kwargs: _cut(wrapped(*args, **kwargs), _most_tokens(plan))
         )

@@ -6,11 +6,13 @@ import contextlib
 import hashlib
 import inspect
 import os
+import re
 import shlex
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 from pytest_zero3 import patching
@@ -23,6 +25,8 @@ from pytest_zero3.script.safety.ledger import Ledger
 from pytest_zero3.script.save_log import SaveLog, Write, exclusive
 from pytest_zero3.weights.discover import SUFFIXES, may_be_named_weights
 
+_SAVING = re.compile(r"save|push|export|dump|write|open|wrap|decorat|inner|call", re.IGNORECASE)
+_WRITERS = re.compile(r"-packages/(torch|safetensors)/")
 #: What these write is a download or a cache, and no work of the script's.
 _CACHING = ("huggingface_hub.file_download", "torch.hub", "datasets.", "triton.")
 _REMOVE_DUMMIES = ("remove_dummy_checkpoint", "save_model")
@@ -77,6 +81,16 @@ def _ask(guard: Guard, change: FileChange) -> None:
 def _may_be_weights(path: Path) -> bool:
     """torch.save takes any name, so only the known names of other things are ruled out."""
     return path.suffix not in SUFFIXES or may_be_named_weights(path.name)
+
+
+def _origin(frames: Sequence[FrameType]) -> tuple[str, int] | None:
+    """Of the libraries' frames inside the script's line, the one that asked for this save."""
+    names = [each.f_code.co_name for each in frames]
+    if not names or _SAVING.search(names[-1]):  # The script asked.
+        return None
+    inner = max((n for n, name in enumerate(names) if name == "save_pretrained"), default=-1)
+    outer = (each for each in frames[inner + 1 :] if not _WRITERS.search(each.f_code.co_filename))
+    return next(((each.f_code.co_filename, each.f_lineno) for each in outer), None)
 
 
 class Watch:
@@ -156,8 +170,8 @@ class Watch:
         if any(name.endswith(_CONVERTER) for name in modules):
             return Write(self._rank, script_line(), "ranks", None, names, in_turn)
         depth = next((n for n, f in enumerate(frames) if is_users(f.f_code.co_filename)), None)
-        moment = self._models.capture()
-        return Write(self._rank, script_line(), "live", moment, names, in_turn, depth)
+        moment, origin = self._models.capture(), _origin(frames[:depth])
+        return Write(self._rank, script_line(), "live", moment, names, in_turn, depth, origin)
 
     def _enter(self, path: Path, write: Write | None) -> None:
         if write:
