@@ -27,6 +27,7 @@ ONLY_LAST = "only the last micro-batch of a step reached the optimizer"
 FIRST_LOST = "the first micro-batch of a step was dropped"
 MIDDLE_LOST = "the middle micro-batches of a step were dropped"
 EARLY_LOST = "a parameter that a step's last micro-batch skipped lost its gradient"
+OVERWRITTEN = "a parameter that got several gradients in one backward kept only the last"
 ALL_LOST = "gradients were dropped, and the optimizer got zeros"
 OLD_GRADIENT = "an earlier step's gradient was applied again"
 NOT_AVERAGED = "each rank stepped with its own gradient, and not the mean of all ranks'"
@@ -66,6 +67,8 @@ class _Gradient(NamedTuple):
     size: int
     #: The mean over the ranks, for the first, the middle and the last micro-batches.
     computed: Any
+    #: See `Sketches`.
+    early: Any
     #: What it would be if no rank had heard from another.
     own: Any
     given: Any
@@ -99,6 +102,7 @@ def _gradients(events: Sequence[GradientsGiven], old: dict[str, Any]) -> dict[st
             found[name] = _Gradient(
                 size,
                 computed.mean(axis=0),
+                numpy.mean([each["early"] for each in parts], axis=0),
                 numpy.sum([each["own"] for each in parts], axis=0),
                 numpy.sum([each["given"] for each in parts], axis=0),
                 old.get(name, numpy.zeros(BUCKETS)),
@@ -139,6 +143,7 @@ def _mistake(wrong: Sequence[_Gradient]) -> str:
         return _UNEXPLAINED
     guesses = {text: [kept @ each.computed for each in wrong] for kept, text in _KEPT.items()}
     guesses[NOT_AVERAGED] = [each.own for each in wrong]
+    guesses[OVERWRITTEN] = [each.mean - each.early for each in wrong]
     for has_old in (False, True):
         misfits = {text: _misfit(wrong, kept, has_old) for text, kept in guesses.items()}
         if misfits[best := min(misfits, key=misfits.__getitem__)] <= 1:

@@ -346,7 +346,9 @@ class Sketches(TypedDict):
     held: int
     #: What backward computed in the first, the middle and the last micro-batches.
     computed: list[list[float]]
-    #: The sum of those, for this rank's stretch alone.
+    #: Where the first gave it several gradients, as checkpointed segments do, all but the last.
+    early: list[float]
+    #: The sum of `computed`, for this rank's stretch alone.
     own: list[float]
     #: What the optimizer got for that stretch, and its sum of squares.
     given: list[float]

@@ -169,6 +169,11 @@ def test_a_scripts_variable_is_not_the_reports_day(choose, line):
     assert "is not read" not in said
 
 
+def test_a_version_without_its_leading_zero(choose):
+    pins, _, said = choose("deepspeed 15.4")
+    assert ("deepspeed==0.15.4" in pins, "15.4 is no release, so 0.15.4" in said) == (True, True)
+
+
 def test_september_as_people_shorten_it(choose):
     assert choose("date: Sept. 7, 2024")[1] == "2024-09-07"
 

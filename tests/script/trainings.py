@@ -6,9 +6,11 @@ Each model's parameters start with the name of its case, so a finding's keys tel
 import copy
 import os
 import sys
+from functools import partial
 
 import deepspeed
 import torch
+from torch.utils.checkpoint import checkpoint
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 STAGE, STEPS = int(sys.argv[1]), 3
@@ -38,6 +40,8 @@ class Net(torch.nn.Module):
         first, optional, last = next(self.children())
         seeded = torch.Generator().manual_seed(100 * step + 10 * micro + rank)
         x, y = torch.randn(2, 2, 7, generator=seeded).to(first.bias.dtype)
+        if "recomputed" in self.words:
+            x, first = x.requires_grad_(), partial(checkpoint, first, use_reentrant=True)
         x = first(x).tanh()
         skips = {"unused": step == 1, "late": micro > 0}
         if not any(map(skips.get, self.words)):

@@ -179,6 +179,7 @@ MISTAKES: dict[str, tuple[str, Callable[[dict[str, Any]], bool]]] = {
         gradients.FIRST_LOST,
         lambda c: _is_loops_own(c) and _offloads(c),
     ),
+    "reused-layer-loses-a-gradient": (gradients.OVERWRITTEN, lambda _: True),
     "stage-3-applies-an-old-gradient": (gradients.OLD_GRADIENT, lambda _: True),
     "offload-applies-an-old-gradient": (f"^{gradients.OLD_GRADIENT}", _offloads),
     "offload-drops-an-early-gradient": (gradients.EARLY_LOST, _offloads),

@@ -88,6 +88,8 @@ class _Recorder:
         #: For the first, the middle and the last micro-batches: by name, the sketches of the whole
         #: gradient and of this rank's stretch of it.
         self._batches: list[dict[str, Any]] = []
+        #: By name, the sketch of what the first micro-batch had computed before its last addition.
+        self._early: dict[str, Any] = {}
         self._left: list[float | None] | None = None
         #: Whether the script has done something to this step's gradients.
         self.is_edited = False
@@ -113,7 +115,10 @@ class _Recorder:
             self._names.pop(id(parameter), None)
         if not self._batches:
             self._batches.append(defaultdict(int))
-        self._batches[-1][name] += self._pending.pop(name, 0)
+        if len(self._batches) == 1 and name in self._batches[0]:
+            self._early[name] = self._batches[0][name][0]
+        if name in self._pending:
+            self._batches[-1][name] = self._batches[-1][name] + self._pending.pop(name)
 
     def _kept(self, optimizer: Any) -> list[float | None]:
         """At stage 1 gradients stay in ``.grad``, where a script can change them."""
@@ -185,6 +190,7 @@ class _Recorder:
             "size": size,
             "held": len(given),
             "computed": [each[0].tolist() for each in parts],
+            "early": self._early.get(name, numpy.zeros(BUCKETS)).tolist(),
             "own": numpy.sum(parts, axis=0)[1].tolist(),
             "given": _sketch(given, min(share.region.start, size), size).tolist(),
             "squares": float(numpy.square(given, dtype=float).sum()),
