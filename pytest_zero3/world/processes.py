@@ -51,7 +51,8 @@ def kill_group(leader: int) -> None:
         return
     seen = {os.getpid()}
     while members := _members(leader) - seen:
-        for pid in members:
+        # Should we be killed midway, others can still find the group through its leader.
+        for pid in sorted(members, key=lambda each: each == leader):
             _kill(pid)
         seen |= members
     if os.getpgrp() == leader:

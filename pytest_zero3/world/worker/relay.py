@@ -131,6 +131,8 @@ class Relay:
     def _obey(self, pid: int) -> None:
         orders = self._controller.inbox
         if self._controller.closed:
+            # torchrun is about to kill this host, which may not live to clear up after the child.
+            kill_group(pid)
             orders.append({"kind": "kill"})
         while orders:
             order = orders.popleft()
