@@ -25,7 +25,7 @@ from pytest_zero3.world.launcher import Launcher
 from pytest_zero3.world.rank_output import RankOutput
 
 _STOCK_RUNS = {"full": "full fine-tune", "lora": "LoRA"}
-_NARROW_SECONDS = 300
+_NARROW_SECONDS = 600
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

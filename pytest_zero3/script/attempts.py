@@ -53,8 +53,9 @@ class Attempts:
         """This ends, as each package is chosen at most once."""
         while True:
             summary, used, chosen = self.counted
-            said, folder = lacking.complaints(summary.runs), summary.runs[0].script.cwd
-            wanted = lacking.requirements(said, used, chosen, listed.packages(folder))
+            said, script = lacking.complaints(summary.runs), summary.runs[0].script
+            own = listed.packages(script.cwd / script.launch.folder, script.cwd)
+            wanted = lacking.requirements(said, used, chosen, own)
             reason = "the stack lacks something" if wanted else "a package cannot be imported"
             wanted = wanted or self._newer_helpers()
             if not (wanted and self._again(reason, wanted)):

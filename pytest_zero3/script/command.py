@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -45,6 +45,7 @@ _SUBCOMMANDS = {
 }
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PYTHON = re.compile(r"python[\d.]*")
+_DOTTED = re.compile(r"[A-Za-z_]\w*(\.\w+)+(?<!\.yaml)(?<!\.yml)(?<!\.json)(?<!\.py)")
 _SHELLS = ("bash", "sh")
 _PREFIXES = ("env", "nohup", "time", "exec")
 #: These only choose where the command after their own options runs.
@@ -64,10 +65,21 @@ class Command:
     is_module: bool = False
     #: Sentences on how it was taken from a shell script.
     notes: tuple[str, ...] = field(default=(), compare=False)
+    #: Where a ``cd`` led before it, at or below the current folder.
+    folder: Path = Path()
 
     @property
     def package(self) -> str | None:
         return LAUNCHERS[self.launcher] if self.launcher else None
+
+    @property
+    def module(self) -> str | None:
+        """The module that is run in place of a script, as far as the words alone tell."""
+        if self.is_module:
+            return self.words[0]
+        is_flag = {"-m", "--module"}.__contains__
+        after = itertools.dropwhile(lambda word: not is_flag(word), self.words)
+        return next(filter(_DOTTED.fullmatch, after), None) if self.launcher else None
 
     def typed(self) -> list[str]:
         return [*(f"{name}={value}" for name, value in self.variables.items()), *self.words]
@@ -80,7 +92,7 @@ class Command:
         for word in self.words if self.launcher else self.words[:1]:
             if re.fullmatch(r"\w+(\.\w+)*", word):
                 names += [word.replace(".", "/") + end for end in (".py", "/__main__.py")]
-        return [cwd / name for name in dict.fromkeys(names) if os.path.isfile(cwd / name)]
+        return list(filter(os.path.isfile, (cwd / self.folder / n for n in dict.fromkeys(names))))
 
 
 def split(text: str) -> list[str]:
@@ -103,13 +115,14 @@ def parse(given: Sequence[object], cwd: Path, *, tiny: bool = False) -> Command:
                 f"the command has {sign!r}, so put its arguments inside the quotes too"
             )
         else:
-            return _chosen(
-                "the command", shell.lines("the command", words[0], [], {}, cwd), {}, cwd, tiny
-            )
+            lines = shell.lines("the command", words[0], [], {}, cwd)
+            return _chosen("the command", _steps(lines, {}, cwd, Path(), ()), cwd, tiny)
     variables, rest = _after_prefixes(words, cwd)
-    if rest and (os.path.basename(rest[0]) in _SHELLS or rest[0].endswith(".sh")):
-        return _from_shell_script(rest, variables, cwd, tiny)
-    return _of_words(rest, variables, cwd)
+    if not _is_shell(rest):
+        return _of_words(rest, variables, cwd)
+    if not (script := _shell_script(rest)):
+        raise Zero3Error("of a shell, only `bash SCRIPT` can be run; or give the command itself")
+    return _chosen(script[0], _steps_of(script, variables, cwd, Path(), ()), cwd, tiny)
 
 
 def _after_prefixes(given: list[str], cwd: Path) -> tuple[dict[str, str], list[str]]:
@@ -148,35 +161,58 @@ def _of_words(words: list[str], variables: dict[str, str], cwd: Path) -> Command
     return Command(tuple(words), variables, is_module=is_module)
 
 
-def _from_shell_script(
-    words: list[str], variables: dict[str, str], cwd: Path, tiny: bool
-) -> Command:
+def _is_shell(words: list[str]) -> bool:
+    return bool(words) and (os.path.basename(words[0]) in _SHELLS or words[0].endswith(".sh"))
+
+
+def _shell_script(words: list[str]) -> list[str]:
+    """The script and its arguments, or nothing for such as ``bash -c``."""
     if not words[0].endswith(".sh"):
         words = list(itertools.dropwhile(re.compile(r"-[euxv]+").fullmatch, words[1:]))
-    if not words or words[0].startswith("-"):
-        raise Zero3Error("of a shell, only `bash SCRIPT` can be run; or give the command itself")
-    name, *arguments = words
-    lines = shell.lines(name, shell.read(name, cwd), arguments, variables, cwd)
-    return _chosen(name, lines, variables, cwd, tiny)
+    return [] if words and words[0].startswith("-") else words
 
 
-def _chosen(
-    name: str, lines: list[shell.ShellLine], variables: dict[str, str], cwd: Path, tiny: bool
-) -> Command:
+def _steps_of(
+    script: list[str], variables: dict[str, str], cwd: Path, folder: Path, callers: tuple[Path, ...]
+) -> Iterator[Command]:
+    name, *arguments = script
+    lines = shell.lines(name, shell.read(name, cwd / folder), arguments, variables, cwd / folder)
+    return _steps(lines, variables, cwd, folder, (*callers, (cwd / folder / name).resolve()))
+
+
+def _steps(
+    lines: list[shell.ShellLine],
+    variables: dict[str, str],
+    cwd: Path,
+    start: Path,
+    callers: tuple[Path, ...],
+) -> Iterator[Command]:
+    """Each program with its words, and those of the shell scripts here that are called."""
+    for line in lines:
+        folder = line.folder(cwd, start)
+        own, words = _after_prefixes(line.words, cwd / folder)
+        exported = variables | line.variables | own
+        script = _shell_script(words) if _is_shell(words) else []
+        file = (cwd / folder / script[0]).resolve() if script else cwd
+        if os.path.isfile(file) and file not in callers:
+            yield from _steps_of(script, exported, cwd, folder, callers)
+        elif words:
+            yield Command(tuple(words), exported, folder=folder)
+
+
+def _chosen(name: str, steps: Iterator[Command], cwd: Path, tiny: bool) -> Command:
     """The first command with a launcher, or else the last that runs a Python script.
 
     In a ``tiny`` run, the first that resumes comes before the others with a launcher.
     """
     found, refusal = [], ""
     programs: list[str] = []
-    for line in lines:
-        own, rest = _after_prefixes(line.words, cwd)
-        programs += map(os.path.basename, rest[:1])
-        if _programs(["", *rest[:1]]) and not rest[0].endswith(".sh"):
+    for step in steps:
+        programs.append(os.path.basename(step.words[0]))
+        if _programs(["", step.words[0]]) and not step.words[0].endswith(".sh"):
             try:
-                found.append(
-                    (_of_words(rest, variables | line.variables | own, cwd), len(programs))
-                )
+                posted = _of_words(list(step.words), step.variables, cwd / step.folder)
+                found.append((replace(posted, folder=step.folder), len(programs)))
             except Zero3Error as error:
                 refusal = f" ({error})"
     if not found:
@@ -189,10 +225,11 @@ def _chosen(
     resuming = [
         each
         for each in launches
-        if tiny and _RESUMES.search(checkouts.settings(each[0].words, cwd))
+        if tiny and _RESUMES.search(checkouts.settings(each[0].words, cwd / each[0].folder))
     ]
     posted, place = [*resuming, *launches, found[-1]][0]
-    notes = [f"from {name}, only this is run: {shlex.join(posted.words)}", *posted.notes]
+    where = f", in {posted.folder}" if posted.folder.parts else ""
+    notes = [f"from {name}, only this is run{where}: {shlex.join(posted.words)}", *posted.notes]
     if left := dict.fromkeys(programs[: place - 1] + programs[place:]):
         notes.append(f"not run, and taken to print 2 where {name} reads that: {', '.join(left)}")
     return replace(posted, notes=tuple(notes))

@@ -50,6 +50,8 @@ def with_cause(failure: Failure, situation: Situation, plan: Plan) -> Failure:
     error, frames = f"{failure.type}: {failure.message}", crashes.traceback_text(failure.stack)
     bugs = [] if failure.was_stopped else known.shown_by(error, [frames], situation)
     parts = list(map(_known_bug, bugs))
+    if bugs and situation.engines and failure.type == "ImportError":  # It lacks no package.
+        failure = replace(failure, excuse=None)
     is_about_zero = failure.excuse in (None, BEFORE_ZERO)
     stage = 3 if situation.stage is None else situation.stage
     found = crashes.cause_of(error, failure.stack, situation.traits, stage)

@@ -44,6 +44,8 @@ class Launch:
     #: A sentence for each thing that was changed.
     notes: list[str] = field(default_factory=list)
     program: str | None = None
+    #: See `Command.folder`.
+    folder: Path = Path()
 
     @property
     def size(self) -> int:
@@ -69,7 +71,7 @@ def resolve(
     python = str(environment.python) if environment else sys.executable
     launch = Launch(list(posted.words), posted.is_module)
     if posted.launcher:
-        launch = _dry_run(list(posted.words), config, cwd, python, variables)
+        launch = _dry_run(list(posted.words), config, cwd / posted.folder, python, variables)
     versions = environment.versions if environment else libraries.installed()
     if config.launch and "accelerate" in versions and not launch.has_deepspeed:
         words = ["accelerate", "launch", "--module", "script"]
@@ -88,6 +90,7 @@ def resolve(
             *(f"{name} is left to this world" for name in dropped),
         ],
         program="deepspeed" if posted.package == "deepspeed" else posted.launcher,
+        folder=posted.folder,
     )
 
 

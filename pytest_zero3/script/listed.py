@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import re
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -13,19 +16,61 @@ from pytest_zero3.configs import pasted
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.script.limits import UNUSABLE
 
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
 _AFTER_REQUIREMENT = re.compile(r"(?:^|\s)(?:#|--|\\$).*")
 
 
-def packages(folder: Path) -> dict[str, str]:
-    """By name, what its ``requirements*.txt`` take from the index. The first mention counts."""
+def _of_requirements(text: str) -> list[str]:
+    return [_AFTER_REQUIREMENT.sub("", line).strip() for line in text.split("\n")]
+
+
+def _of_pyproject(text: str) -> list[str]:
+    project = tomllib.loads(text).get("project", {})
+    extras = project.get("optional-dependencies", {}).values()
+    return [each for group in (project.get("dependencies", ()), *extras) for each in group]
+
+
+def _of_setup(text: str) -> list[str]:
+    """Those that are written out in the call, or in a list whose name speaks of them."""
+    found = []
+    for node in ast.walk(ast.parse(text)):
+        name = node.targets[0] if isinstance(node, ast.Assign) else node
+        if re.search("(?i)require|deps", getattr(name, "arg", getattr(name, "id", None)) or ""):
+            lists = (each for each in ast.walk(node) if isinstance(each, ast.List))
+            found += [e.value for each in lists for e in each.elts if isinstance(e, ast.Constant)]
+    return [each for each in found if isinstance(each, str)]
+
+
+_READERS = {
+    "requirements*.txt": _of_requirements,
+    "requirements/*.txt": _of_requirements,
+    "pyproject.toml": _of_pyproject,
+    "setup.py": _of_setup,
+}
+
+
+def _lines(folder: Path) -> Iterator[str]:
+    for pattern, read in _READERS.items():
+        for file in sorted(folder.glob(pattern), key=lambda each: (len(each.name), each.name)):
+            # The user did not name this file, so it may be anything.
+            with contextlib.suppress(
+                Zero3Error, ValueError, SyntaxError, TypeError, AttributeError
+            ):
+                yield from map(str, read(pasted.read(file)))
+
+
+def packages(*folders: Path) -> dict[str, str]:
+    """By name, what their lists take from the index. The first mention counts."""
     found: dict[str, str] = {}
-    for file in sorted(folder.glob("requirements*.txt"), key=lambda each: len(each.name)):
-        with contextlib.suppress(Zero3Error):  # The user did not name this file.
-            for line in pasted.read(file).split("\n"):
-                with contextlib.suppress(InvalidRequirement):  # As an option of pip's is.
-                    wanted = Requirement(_AFTER_REQUIREMENT.sub("", line).strip())
-                    name = canonicalize_name(wanted.name)
-                    is_meant = not wanted.marker or wanted.marker.evaluate()
-                    if is_meant and not wanted.url and name not in UNUSABLE:
-                        found.setdefault(name, f"{name}{wanted.specifier}")
+    for line in (each for folder in folders for each in _lines(folder)):
+        with contextlib.suppress(InvalidRequirement):  # As an option of pip's is.
+            wanted = Requirement(line)
+            name = canonicalize_name(wanted.name)
+            is_meant = not wanted.marker or wanted.marker.evaluate()
+            if is_meant and not wanted.url and name not in UNUSABLE:
+                found.setdefault(name, f"{name}{wanted.specifier}")
     return found

@@ -29,7 +29,7 @@ USUAL = {
             *("pandas", "scipy", "matplotlib", "sentencepiece", "tiktoken", "jieba", "jsonlines"),
             *("wandb", "tensorboard", "mlflow", "loguru", "rich", "termcolor", "ipdb", "fire"),
             *("click", "typer", "tyro", "omegaconf", "rouge_score", "sacrebleu", "math_verify"),
-            *("colorama", "addict", "tabulate", "numba", "torchdata"),
+            *("colorama", "addict", "tabulate", "numba", "torchdata", "openrlhf"),
         )
     },
     "ruamel": "ruamel-yaml",
@@ -53,10 +53,11 @@ class Needs:
     def of(cls, posted: Command, cwd: Path) -> Needs:
         files, modules, own = posted.python_files(cwd), set[str](), set[str]()
         roots = [cwd, cwd / "src", *(above for each in files for above in each.parents[:2])]
-        if posted.is_module:
-            modules.add(posted.words[0].partition(".")[0])
+        if posted.module:
+            modules.add(posted.module.partition(".")[0])
+            own |= modules if _files_of(posted.module, [cwd / posted.folder, *roots]) else set()
         named = {posted.package or "torch"} - {"torch"}
-        configs = [cwd / word for word in posted.words if word.endswith((".yaml", ".yml"))]
+        configs = [cwd / posted.folder / w for w in posted.words if w.endswith((".yaml", ".yml"))]
         texts = [os.fsencode(" ".join(posted.words)), *map(_read, filter(os.path.isfile, configs))]
         for file in files:  # It grows as local modules are found.
             texts.append(_read(file))

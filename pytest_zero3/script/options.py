@@ -60,6 +60,7 @@ class Options:
             steps=usual_steps if self.steps is None else self.steps,
             models=dict(self.models),
             data=dict(self.data),
+            folder=str(launch.folder),
             is_module=launch.is_module,
             program=launch.program,
             passes_rank=launch.passes_rank,

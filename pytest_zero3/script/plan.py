@@ -42,6 +42,8 @@ class Plan:
     models: dict[str, str] = field(default_factory=dict)
     #: For each data set's name, a file or a form. The name ``*`` stands for all that cannot be had.
     data: dict[str, str] = field(default_factory=dict)
+    #: The folder below `cwd` that the command changes to.
+    folder: str = "."
     is_module: bool = False
     #: The program that the command line named, such as ``deepspeed`` or ``swift``.
     program: str | None = None

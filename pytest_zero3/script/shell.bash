@@ -21,7 +21,10 @@ dirname() { local p=${*: -1}; if [[ $p == */* ]]; then echo "${p%/*}"; else echo
 basename() { local p=${1##*/}; echo "${p%"$2"}"; }
 realpath() { echo "${*: -1}"; }
 readlink() { echo "${*: -1}"; }
-cd() { : "$(command_not_found_handle cd)"; }
+# A restricted bash cannot change its folder, so this keeps a list of where it was told to go.
+cd() { export __zero3_cd+="${*:+${*: -1}}"$'\n'; }
+pushd() { cd "$@"; }
+popd() { cd -; }
 source() { : "$(command_not_found_handle source)"; }
 .() { source; }
 exec() { command_not_found_handle "$@"; }

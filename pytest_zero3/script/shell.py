@@ -30,6 +30,17 @@ class ShellLine:
     words: list[str]
     #: What the script had exported by then.
     variables: dict[str, str]
+    #: The argument of each ``cd`` before it.
+    moves: list[str]
+
+    def folder(self, root: Path, start: Path) -> Path:
+        """Where it runs, from ``root``. A ``cd`` out of that, or to nowhere, is passed over."""
+        here = before = start
+        for move in self.moves:
+            there = before if move == "-" else Path(os.path.relpath(root / here / move, root))
+            if move and ".." not in there.parts and os.path.isdir(root / there):
+                before, here = here, there
+        return here
 
 
 def joined(text: str) -> str:
@@ -98,4 +109,5 @@ def _line(record: str, before: dict[str, str]) -> ShellLine:
     exported, _, words = record.partition("\1\0")
     pairs = (each.partition("=") for each in exported.split("\0")[:-1])
     new = {k: value for k, _, value in pairs if before.get(k) != value and k not in _OF_THE_SHELL}
-    return ShellLine(words.split("\0")[:-1], new)
+    moves = new.pop("__zero3_cd", "").splitlines()
+    return ShellLine(words.split("\0")[:-1], new, moves)

@@ -7,7 +7,7 @@ import pytest
 
 from pytest_zero3 import Zero3Error
 from pytest_zero3.configs import config_file
-from pytest_zero3.script import command
+from pytest_zero3.script import command, versions
 from pytest_zero3.script.launch import resolve
 from pytest_zero3.script.needs import Needs
 from tests.nightly import nightly
@@ -142,3 +142,17 @@ def test_needs_follow_the_modules_beside_a_script(folder):
     needs = Needs.of(command.parse(["accelerate launch train.py"], folder), folder)
     assert needs.named == {"accelerate", "bitsandbytes"}
     assert {"trl", "peft", "transformers"} <= needs.modules
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "deepspeed --module acme.cli.train --out a.b",
+        "accelerate launch -m --config_file z3.yaml acme.cli.train",
+        "torchrun -m acme.cli.train",
+    ],
+)
+def test_the_package_of_a_launchers_module_is_installed_if_the_report_lists_it(folder, line):
+    needs = Needs.of(command.parse([line], folder), folder)
+    assert "acme" in needs.packages(versions.read("acme==1.0"))
+    assert "acme" not in needs.packages(versions.read(""))

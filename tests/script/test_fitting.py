@@ -66,3 +66,19 @@ step(deepspeed.initialize(model=net, optimizer=optimizer, config={config})[0])
     words = "--tiny", "--narrow=0", "--checks-itself", "train.py"
     status, text = run(tmp_path, *words, script=script)
     assert (bool(status), "refuses any but its own CPU optimizers" in text) == (is_refused,) * 2
+
+
+@nightly
+def test_offload_refuses_a_cpu_optimizer_on_a_release_that_would(tmp_path):
+    zero = {"stage": 3, "offload_optimizer": {"device": "cpu"}}
+    script = f"""{ENGINE}
+optimizer = deepspeed.ops.lion.DeepSpeedCPULion((net := torch.nn.Linear(9, 9)).parameters())
+config = dict(train_batch_size=2, zero_optimization={zero})
+config |= dict(zero_force_ds_cpu_optimizer=False) if "ALLOW" in os.environ else {{}}
+step(deepspeed.initialize(model=net, optimizer=optimizer, config=config)[0])
+"""
+    words, old = ("--tiny", "--narrow=0", "--checks-itself"), "--with=deepspeed==0.16.4"
+    status, text = run(tmp_path, *words, old, "train.py", script=script)
+    assert (status, "leaves out that one of DeepSpeed's own" in text) == (1, True)
+    assert run(tmp_path, *words, old, "train.py", ALLOW="1")[0] == 0
+    assert run(tmp_path, *words, "train.py")[0] == 0

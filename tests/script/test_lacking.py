@@ -92,3 +92,21 @@ def test_a_package_that_the_project_lists_is_no_guess(tmp_path, encoding):
 def test_a_helper_that_lacks_a_module_is_too_old():
     said = ["ModuleNotFoundError: No module named 'huggingface_hub.errors'"]
     assert (too_old(said), outgrown(said)) == ({"huggingface-hub"}, set())
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("pyproject.toml", '[project]\ndependencies = ["torch", "optree>=0.9"]'),
+        ("pyproject.toml", '[project.optional-dependencies]\ntrain = ["optree >= 0.9"]'),
+        ("setup.py", "setup(name='art', install_requires=['optree>=0.9'], keywords=['art'])"),
+        ("setup.py", "_deps = ['optree>=0.9']\nraise SystemExit"),
+        ("requirements/train.txt", "optree>=0.9"),
+    ],
+)
+def test_a_project_may_list_its_packages_elsewhere(tmp_path, name, text):
+    (tmp_path / "requirements").mkdir()
+    (tmp_path / "setup.py").write_text("print 'art'")
+    (tmp_path / "pyproject.toml").write_text("project = 'art'")
+    (tmp_path / name).write_text(text)
+    assert listed.packages(tmp_path) == {"optree": "optree>=0.9"}

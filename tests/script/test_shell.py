@@ -8,6 +8,8 @@ from pytest_zero3 import Zero3Error
 from pytest_zero3.configs import config_file
 from pytest_zero3.script import command, shell
 from pytest_zero3.script.launch import resolve
+from tests.cli.test_run import run
+from tests.script.worlds import ENGINE, entries
 
 POSTED = """\
 #!/bin/bash
@@ -149,3 +151,34 @@ def test_also_where_its_config_says_so(folder, value, chosen):
     (folder / "b.yaml").write_text(f"stage: sft\nresume_from_checkpoint: {value}\n")
     line = "llamafactory-cli train a.yaml && llamafactory-cli train b.yaml"
     assert command.parse([line], folder, tiny=True).words[-1] == chosen
+
+
+@pytest.mark.parametrize(
+    ("text", "where"),
+    [
+        ("cd kept && torchrun train.py", "kept"),
+        ('cd "$PWD/kept"; cd ..; torchrun train.py', "."),
+        ("pushd kept; popd; torchrun train.py", "."),
+        ("(cd kept); here=$(cd kept && pwd); torchrun train.py", "."),
+        ("cd $(dirname $0)/..; cd; cd /home/someone/project; cd kept; torchrun train.py", "kept"),
+        ("cd kept && bash inner.sh train.py", "kept"),
+        ("kept/inner.sh train.py", "."),
+    ],
+)
+def test_cd_and_further_scripts_are_followed_within_the_current_folder(folder, text, where):
+    (folder / "kept/train.py").touch()
+    (folder / "kept/inner.sh").write_text("torchrun $1")
+    posted = parsed(folder, f"export A=1; {text}")
+    assert posted.typed() == ["A=1", "torchrun", "train.py"]
+    assert posted.python_files(folder) == [folder / where / "train.py"]
+
+
+def test_a_script_runs_in_the_folder_that_cd_names_and_can_import_its_project(folder):
+    (folder / "helpers.py").write_text(ENGINE)
+    (folder / "kept/train.py").write_text(
+        "from helpers import *\n"
+        "assert open('log.txt').read()\n"
+        "build(torch.nn.Linear(9, 9)).save_checkpoint('out')"
+    )
+    status, text = run(folder, "--tiny", "cd kept && python train.py")
+    assert (status, entries(text, "kept/out")[0][0]) == (0, "whole")

@@ -21,6 +21,8 @@ from pytest_zero3.weights.checker import Checker
 from pytest_zero3.weights.checks.configs import ConfigCheck
 from pytest_zero3.weights.findings import GATHER_FLAG, KINDS
 from pytest_zero3.weights.rescue.steps import Request, rescue
+from tests.nightly import nightly
+from tests.script.test_gradients import train
 from tests.weights.helpers import llama, lora, moved, rewrite
 
 OPTIM = "zero_pp_rank_{}_mp_rank_00_optim_states.pt"
@@ -60,6 +62,16 @@ def fixes_in_the_source():
 
 def test_every_fix_is_followed_here():
     assert Advice.followed == {*(kind.fix for kind in KINDS.values()), *fixes_in_the_source()}
+
+
+@nightly
+@fix("use a release of deepspeed or a config without this fault, and train again")
+def test_wrong_gradients(tmp_path, advice):
+    status, text, _ = train(tmp_path, 2, "accumulation", "--with=deepspeed==0.18.1")
+    assert (status, advice.text in text) == (1, True)
+    for stage, release in ((2, "0.18.3"), (1, "0.18.1")):
+        status, _, unlike = train(tmp_path, stage, "accumulation", f"--with=deepspeed=={release}")
+        assert (status, unlike) == (0, set())
 
 
 # Under ZeRO

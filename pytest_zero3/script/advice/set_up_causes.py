@@ -88,6 +88,14 @@ CAUSES = [
         needs_stage_3=False,
     ),
     Cause(
+        r"ZeRO-Offload with a client provided optimizer \(<class 'deepspeed\.[\w.]*DeepSpeedCPU",
+        "",
+        "this release's check of an offloaded optimizer leaves out that one of DeepSpeed's own CPU "
+        "optimizers",
+        'set "zero_force_ds_cpu_optimizer": false',
+        needs_stage_3=False,
+    ),
+    Cause(
         r"ZeRO-Offload with a client provided optimizer",
         "",
         "with the optimizer offloaded, DeepSpeed refuses any but its own CPU optimizers",

@@ -33,11 +33,13 @@ def mending(trials: Trials, backport: Backport, stack: Sequence[Sequence[object]
         return []
     ran = sorted(trials.ran[backport], key=lambda name: -_is_in(stack, name))
     traced = [name for name in ran if _is_in(stack, name)]
-    # A later function may call a changed one that did not run before, so `ran` grows.
-    for names in map(list, (traced[:1], traced, ran, trials.ran[backport])):
-        if names and trial(names) is Answer.GONE:
-            found = search.enough(names, trial)
-            return found if len(found) <= _MOST_FUNCTIONS else []
+    for first in filter(None, (traced[:1], traced, ran)):
+        names = list[str]()
+        # A later function may call a changed one that did not run before.
+        while names != (more := [*first, *(n for n in trials.ran[backport] if n not in ran)]):
+            if trial(names := more) is Answer.GONE:
+                found = search.enough(names, trial)
+                return found if len(found) <= _MOST_FUNCTIONS else []
     return []
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
@@ -15,7 +17,7 @@ from packaging.version import Version
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.output.status import Status
 from pytest_zero3.output.text import first_line
-from pytest_zero3.script import lacking
+from pytest_zero3.script import lacking, splice
 from pytest_zero3.script.ending import Failure
 from pytest_zero3.script.launch import Launch
 from pytest_zero3.script.limits import UNUSABLE
@@ -38,6 +40,7 @@ _GRACE = 60
 _FEW_RANKS = 2
 _UNCHANGED = (None, frozenset[str]())
 _SAVER = re.compile(r"_?save(_\w+)?")
+_CALLED = re.compile(r"([\w.]+)\(\) (got|takes|missing) ")
 _PROGRESS = {"started", "engine", "stepped"}
 
 
@@ -130,6 +133,17 @@ def _companions(requirement: str, trial: ScriptRun) -> list[str]:
     return [f"{k}=={v}" for k in sorted(newest) for v in newest[k] if v > Version(used[k])]
 
 
+def _miscalled(trial: ScriptRun, bad: Distribution, sources: Mapping[str, str]) -> Iterator[str]:
+    """The changed functions that could not start, as they were called in the later way."""
+    failure = trial.verdict.failure
+    if called := failure and failure.type == "TypeError" and _CALLED.match(failure.message):
+        for file, later in sources.items():
+            texts = [path.read_bytes() for path in (bad.site / file, Path(later))]
+            if f"def {called[1].rpartition('.')[2]}(".encode() in texts[0]:
+                names = splice.changed(*map(ast.parse, texts)).keys() & {called[1]}
+                yield from (f"{file}:{name}" for name in names)
+
+
 class Trials:
     """The trials on one faulty run. None is made twice, and none begins after the deadline."""
 
@@ -197,6 +211,7 @@ class Trials:
             run = self._run(replace(script, launch=self._launch_in(stack)))
             events = run.job.events()
             self.ran[backport] |= dict.fromkeys(e["name"] for e in events if e["kind"] == "ran")
+            self.ran[backport] |= dict.fromkeys(_miscalled(run, bad, sources))
             self._backported[key] = compare(self._faulty, run)
             shown = names[0].partition(":")[2] if len(names) == 1 else f"{len(names)} functions"
             label = f"with {shown if names else 'only the new names'} from {backport.good}"

@@ -92,7 +92,7 @@ def install(plan: Plan, device: str) -> None:
         data.install(plan)
         data_files.install(plan)
         folders.install(plan)
-        absent.install()
+        absent.install(plan)
         metrics.install()
         calls.install(plan)
         choices.install(plan)
@@ -128,7 +128,7 @@ def _run(plan: Plan) -> None:
     # A reporter has usually installed the repository that the script belongs to.
     sys.path += [plan.cwd, *filter(os.path.isdir, [os.path.join(plan.cwd, "src")])]
     if plan.is_module:
-        sys.path[0] = plan.cwd
+        sys.path[0] = os.getcwd()
         runpy.run_module(name, run_name="__main__", alter_sys=True)
     else:
         sys.path[0] = os.path.dirname(os.path.realpath(name))
@@ -139,7 +139,7 @@ def main() -> None:
     host, setup, order = adopt()
     assert order["kind"] == "script"
     plan = Plan.load(order["plan"])
-    os.chdir(plan.cwd)
+    os.chdir(os.path.join(plan.cwd, plan.folder))
     journal.begin(host)
     install(plan, setup["device"])
     heartbeat = Heartbeat(host)

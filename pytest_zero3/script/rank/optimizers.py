@@ -27,13 +27,19 @@ def _adamw(cls: type[Any], *args: Any, **kwargs: Any) -> Any:
 
     optimizer = torch.optim.AdamW(**_settings(cls, args, kwargs))
     vars(optimizer)[_REAL] = cls.__name__
+    if cls.__name__.startswith("DeepSpeedCPU") and not may_be_for_offload(optimizer):
+        optimizer.__class__ = _under_own_name(cls)  # The refusal names the class.
     return optimizer
 
 
 def may_be_for_offload(optimizer: Any) -> bool:
-    """Whether it stands for one of DeepSpeed's CPU optimizers, or is yet to be built."""
-    is_built = isinstance(optimizer, sys.modules["torch"].optim.Optimizer)
-    return not is_built or vars(optimizer).get(_REAL, "").startswith("DeepSpeedCPU")
+    """Whether it is yet to be built, or stands for one that this DeepSpeed lets offload."""
+    if not isinstance(optimizer, sys.modules["torch"].optim.Optimizer):
+        return True
+    if not (name := vars(optimizer).get(_REAL, "")).startswith("DeepSpeedCPU"):
+        return False
+    named = sys.modules["deepspeed"].DeepSpeedEngine._configure_optimizer.__code__.co_names
+    return name in named or "DeepSpeedCPUAdam" not in named
 
 
 def _under_own_name(cls: type[Any]) -> type:

@@ -98,7 +98,7 @@ class Watch:
 
     def __init__(self, plan: Plan, models: Models) -> None:
         self._scratch, self._models = plan.scratch, models
-        self._guard = Guard(Ledger(plan.scratch), os.getcwd()) if plan.tiny else None
+        self._guard = Guard(Ledger(plan.scratch), plan.cwd) if plan.tiny else None
         self._ends_at_save = plan.ends_at_save
         self._log, self._rank = SaveLog(plan.scratch), int(os.environ["RANK"])
         self._thread = threading.local()
