@@ -509,6 +509,12 @@ _TRANSFORMERS = [
         "A run that was cut short also evaluates and saves before its last step.",
     ),
     Patch(
+        "mix-media",
+        Scope.TINY,
+        ["transformers.trainer:Trainer.get_train_dataloader"],
+        "A few steps meet rows both with and without an image, though one kind is rare.",
+    ),
+    Patch(
         "backports",
         Scope.TINY,
         ["importlib.machinery:SourceFileLoader.get_code"],
