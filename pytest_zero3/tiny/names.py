@@ -18,6 +18,28 @@ _OTHER_NAMES = {
     "pythia": "gpt_neox",
     "bloomz": "bloom",
 }
+#: Releases whose names spell out another type than theirs, or none. The first that fits is taken.
+_RELEASES = {
+    r"llama-?3\.2-\d+b-vision": "mllama",
+    r"llava-v1\.6": "llava_next",
+    r"gemma-3-(1b|270m)": "gemma3_text",
+    r"medgemma": "gemma3",
+    r"glm-4\.1v": "glm4v",
+    r"glm-4\.[56]v": "glm4v_moe",
+    r"glm-4\.[5-7](?!-flash)": "glm4_moe",
+    r"glm-5": "glm_moe_dsa",
+    r"qwen3\.[6-8]": "qwen3_5",
+    r"mistral-small-3\.[12]": "mistral3",
+    r"codestral-22b|devstral|ministral-8b": "mistral",
+    r"deepseek-coder-v2": "deepseek_v2",
+    r"deepseek-r1(?!.*(qwen|llama))|kimi-k2(?!\.)": "deepseek_v3",
+    r"hunyuan-a13b": "hunyuan_v1_moe",
+    r"hunyuan-[\d.]+b": "hunyuan_v1_dense",
+    r"command-r(?!7b)|aya-expanse": "cohere",
+    r"qvq": "qwen2_vl",
+}
+#: Words that turn a family into another type, wherever they stand in the name.
+_VARIANTS = {"moe", "vl", "omni", "next", "audio"}
 #: As in 7B or 0.5b. Otherwise gemma-2b would be a gemma2.
 _SIZE = re.compile(r"(?<![a-z\d.])(\d+x)?\d+(\.\d+)?[bm](?![a-z])")
 _ACTIVE_SIZE = re.compile(r"(?<![a-z])a\d+(\.\d+)?b(?![a-z])")
@@ -31,7 +53,7 @@ _USUAL = [
 
 
 def guess_type(name: str, types: Iterable[str]) -> str | None:
-    """The longest of ``types`` that is spelt out in the last part of ``name`` that has one."""
+    """The one of ``types`` that the last part of ``name`` to tell of any spells out most fully."""
     known = {re.sub(r"[\W_]", "", each): each for each in types}
     known = {word: each for word, each in _OTHER_NAMES.items() if each in known.values()} | known
     for part in reversed(re.split(r"[/\\]", name.lower())):
@@ -39,10 +61,19 @@ def guess_type(name: str, types: Iterable[str]) -> str | None:
             continue
         words = re.findall(r"[a-z]+|\d+|\|", _SIZE.sub("|", part))
         runs = ["".join(words[a : a + n]) for a in range(len(words)) for n in range(1, 6)]
-        if found := max((run for run in runs if run in known), key=len, default=None):
-            has_experts = _ACTIVE_SIZE.search(part) and f"{found}moe" in known
-            return known[f"{found}moe" if has_experts else found]
+        listed = (each for pattern, each in _RELEASES.items() if re.search(pattern, part))
+        spelt = (known[run] for run in sorted(runs, key=len, reverse=True) if run in known)
+        if found := next((each for each in (*listed, *spelt) if each in known.values()), None):
+            said = _VARIANTS & {*words, "moe" if _ACTIVE_SIZE.search(part) else ""}
+            return _variant(found, said, known.values())
     return None
+
+
+def _variant(family: str, said: set[str], types: Iterable[str]) -> str:
+    """The type that adds the most of these words to the family's, and no other."""
+    own = set(family.split("_"))
+    fitting = (each for each in types if own <= set(each.split("_")) <= own | said)
+    return max(family, *fitting, key=len)
 
 
 def is_reward_model(name: str) -> bool:
