@@ -18,7 +18,8 @@ from pytest_zero3.script.command import Command
 from pytest_zero3.script.ending import BEFORE_ZERO, CPU_BUG
 from pytest_zero3.script.launch import Launch, resolve
 from pytest_zero3.script.options import Options
-from pytest_zero3.script.run import Script, ScriptRun, own_launcher, run_script
+from pytest_zero3.script.run import Script, ScriptRun, own_launcher
+from pytest_zero3.script.sequence import run_script
 from pytest_zero3.settings import Settings
 from pytest_zero3.stacks import arguments, layout
 from pytest_zero3.stacks.cache import digest

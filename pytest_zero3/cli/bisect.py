@@ -25,7 +25,7 @@ from pytest_zero3.output.console import Console, check_outputs, interrupt_on_ter
 from pytest_zero3.output.secrets import Scrubber, read_sources
 from pytest_zero3.output.status import Status
 from pytest_zero3.output.text import command_line
-from pytest_zero3.script import command
+from pytest_zero3.script import command, invocation
 from pytest_zero3.script.launch import MOST_RANKS, USUAL_RANKS
 from pytest_zero3.script.needs import Needs
 from pytest_zero3.script.options import Options
@@ -169,7 +169,7 @@ def _subject(args: argparse.Namespace, options: Options) -> Subject:
 
 
 def _posted(args: argparse.Namespace) -> command.Command:
-    return command.parse([args.script, *_script_words(args)], Path.cwd(), tiny=args.tiny)
+    return invocation.parse([args.script, *_script_words(args)], Path.cwd(), tiny=args.tiny)
 
 
 def _script_words(args: argparse.Namespace) -> list[str]:

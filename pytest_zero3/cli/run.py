@@ -15,12 +15,21 @@ from pytest_zero3.configs import pasted
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.output.console import Console, check_outputs, interrupt_on_terminate, write_output
 from pytest_zero3.output.secrets import read_sources
-from pytest_zero3.script import command, late_saves, launch, render, stack, stock, tracebacks
+from pytest_zero3.script import (
+    invocation,
+    late_saves,
+    launch,
+    render,
+    stack,
+    stock,
+    tracebacks,
+)
 from pytest_zero3.script.advice import not_reproduced
 from pytest_zero3.script.attempts import Attempt, Attempts
 from pytest_zero3.script.narrowing import conclusion
 from pytest_zero3.script.options import STOCK_MODEL, Options
-from pytest_zero3.script.run import Script, own_launcher, run_script
+from pytest_zero3.script.run import Script, own_launcher
+from pytest_zero3.script.sequence import run_script
 from pytest_zero3.world.launcher import Launcher
 from pytest_zero3.world.rank_output import RankOutput
 
@@ -84,7 +93,7 @@ def _stock(script: Script) -> list[Script]:
 
 def run(args: argparse.Namespace) -> int:
     argv, cwd = args.script[1:] if args.script[:1] == ["--"] else args.script, Path.cwd()
-    posted = command.parse(argv or [stock.__file__], cwd, tiny=args.tiny)
+    posted = invocation.parse(argv or [stock.__file__], cwd, tiny=args.tiny)
     options = script_options.options(args)
     options = options if argv else _for_stock(options)
     stages, sizes = script_options.stages(args), script_options.sizes(args)

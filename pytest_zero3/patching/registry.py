@@ -886,6 +886,12 @@ _DATA = [
         "So does each row that the script takes from it.",
     ),
     Patch(
+        "copied-stand-in",
+        Scope.TINY,
+        ["datasets.arrow_dataset:Dataset.from_dict"],
+        "A data set that the script builds from a stand-in's cells gains columns as that does.",
+    ),
+    Patch(
         "stand-in-splits",
         Scope.TINY,
         ["datasets.dataset_dict:DatasetDict.__getitem__"],

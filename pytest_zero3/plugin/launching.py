@@ -16,12 +16,13 @@ from pytest_zero3.configs import config_file
 from pytest_zero3.configs.deepspeed import build_config
 from pytest_zero3.plugin.controller import Controller
 from pytest_zero3.plugin.selection import Shape
-from pytest_zero3.script import command
+from pytest_zero3.script import invocation
 from pytest_zero3.script.data_forms import checked
 from pytest_zero3.script.launch import resolve
 from pytest_zero3.script.options import Options
 from pytest_zero3.script.result import LaunchResult
-from pytest_zero3.script.run import Script, run_script
+from pytest_zero3.script.run import Script
+from pytest_zero3.script.sequence import run_script
 from pytest_zero3.script.stack import built
 
 PathLike = str | os.PathLike[str]
@@ -78,9 +79,9 @@ class ZeroLaunch:
         folder = Path(cwd or ".").absolute()
         if not folder.is_dir():
             pytest.fail(f"zero_launch: cwd={folder} is not a folder", pytrace=False)
-        if not command.is_command_line(script, folder):
+        if not invocation.is_command_line(script, folder):
             script = self._find("script", script, folder)
-        posted = command.parse([script, *args], folder, tiny=tiny)
+        posted = invocation.parse([script, *args], folder, tiny=tiny)
         if isinstance(config, str | os.PathLike):
             config = self._find("config", config, folder)
         report = self._find("version text", versions, folder) if versions else None

@@ -33,6 +33,7 @@ from pytest_zero3.weights.render import render
 from pytest_zero3.world.records import JobResult
 
 ALSO_WITHOUT_ZERO = "the script also crashes without ZeRO"
+NOTHING_SAVED = "Nothing was saved."
 #: Code that only hands a call on to torch.
 _PASSES_ON = re.compile(r"/pytest_zero3/|/torch/overrides\.py|/deepspeed/runtime/zero/linear\.py")
 _LOADERS = {"loaded": " from_pretrained ", "restored": " load_checkpoint "}
@@ -222,4 +223,4 @@ def advice(
 def _nothing_saved(evidence: Evidence, plan: Plan) -> str:
     is_cut_short = evidence.trained and plan.steps
     steps = " If the script saves after many steps, raise --steps." if is_cut_short else ""
-    return f"Nothing was saved.{steps} If it checks its own results, add --checks-itself."
+    return f"{NOTHING_SAVED}{steps} If it checks its own results, add --checks-itself."

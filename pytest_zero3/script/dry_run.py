@@ -18,7 +18,7 @@ from pytest_zero3 import libraries, patching
 from pytest_zero3.configs import config_file
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.patching import old_deepspeed, shims
-from pytest_zero3.script import command
+from pytest_zero3.script import command, invocation
 from pytest_zero3.script.limits import FIRST
 from pytest_zero3.script.rank.journal import callers
 
@@ -57,7 +57,7 @@ class DryRun:
             except Caught as caught:
                 os.environ.clear()
                 os.environ.update(caught.env)
-                posted = command.parse(caught.words, Path.cwd())
+                posted = invocation.parse(caught.words, Path.cwd())
                 os.environ.update(posted.variables)
                 self.notes += posted.notes
             else:

@@ -28,8 +28,10 @@ def last_checkpoint(saved: Sequence[SavedWeights]) -> Path | None:
         f for f in folders if f.name.startswith("checkpoint-") and (f / TRAINER_STATE).exists()
     ]
     of_lightning = (each for each in folders if each.suffix == ".ckpt" and each.is_dir())
-    return max(found, key=_step_of) if found else max(of_lightning, key=getmtime, default=None)
+    return max(found, key=step_of) if found else max(of_lightning, key=getmtime, default=None)
 
 
-def _step_of(checkpoint: Path) -> int:
-    return int(json.loads((checkpoint / TRAINER_STATE).read_bytes())["global_step"])
+def step_of(checkpoint: Path) -> int:
+    """0 for one of Lightning's."""
+    state = checkpoint / TRAINER_STATE
+    return int(json.loads(state.read_bytes())["global_step"]) if state.exists() else 0

@@ -61,13 +61,15 @@ def complaints(runs: Iterable[ScriptRun]) -> list[str]:
         said += [f"ModuleNotFoundError: No module named '{module}'" for module in lacked]
         if failure := run.verdict.failure:
             error = f"{failure.type}: {failure.message}"
-            said += [error] if _is_absent(failure) or outgrown([error]) else []
+            is_complaint = _is_absent(failure) or "pip install" in error or outgrown([error])
+            said += [error] if is_complaint else []
     return said
 
 
 def unimportable(failure: Failure) -> str | None:
     """The installed package that raised while the script imported it, as for too new a torch."""
-    imported = (_PACKAGE.search(frame[0]) for frame in failure.stack if frame[2] == "<module>")
+    files = [frame[0] for frame in failure.stack if frame[2] == "<module>"]
+    imported = map(_PACKAGE.search, files[1:])  # The first is the script, which may be installed.
     names = [canonicalize_name(each[1]) for each in imported if each]
     return names[-1] if names and not _is_absent(failure) else None
 

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -46,6 +47,10 @@ class Launch:
     program: str | None = None
     #: See `Command.folder`.
     folder: Path = Path()
+    #: The other commands of its shell script. Of those, one that starts no ranks is a `helper`.
+    before: Sequence[Launch] = ()
+    after: Sequence[Launch] = ()
+    is_helper: bool = False
 
     @property
     def size(self) -> int:
@@ -61,6 +66,23 @@ def resolve(
     posted: Command, config: ConfigFile, cwd: Path, environment: Environment | None
 ) -> Launch:
     """``config`` is that of ``--config``. An accelerate config applies whatever the launcher."""
+    main = _resolved(posted, config, cwd, environment)
+
+    def others(commands: Sequence[Command]) -> Iterator[Launch]:
+        for each in commands:
+            is_helper = not each.starts_ranks(cwd)
+            try:
+                found = _resolved(each, ConfigFile() if is_helper else config, cwd, environment)
+                yield replace(found, is_helper=is_helper)
+            except Zero3Error as error:
+                main.notes.append(f"a command is passed over: {error}")
+
+    return replace(main, before=[*others(posted.before)], after=[*others(posted.after)])
+
+
+def _resolved(
+    posted: Command, config: ConfigFile, cwd: Path, environment: Environment | None
+) -> Launch:
     if posted.package == "llamafactory" and environment and environment.unmet():
         posted = replace(
             posted,

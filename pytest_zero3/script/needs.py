@@ -51,6 +51,12 @@ class Needs:
 
     @classmethod
     def of(cls, posted: Command, cwd: Path) -> Needs:
+        parts = [cls._of_one(each, cwd) for each in (*posted.before, posted, *posted.after)]
+        modules = frozenset(name for each in parts for name in each.modules)
+        return cls(modules, frozenset(name for each in parts for name in each.named))
+
+    @classmethod
+    def _of_one(cls, posted: Command, cwd: Path) -> Needs:
         files, modules, own = posted.python_files(cwd), set[str](), set[str]()
         roots = [cwd, cwd / "src", *(above for each in files for above in each.parents[:2])]
         if posted.module:

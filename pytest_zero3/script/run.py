@@ -63,6 +63,8 @@ class Script:
     adds_packages: bool = False
     without: Sequence[str] = ()
     later_sources: Mapping[str, str] = field(default_factory=dict)
+    #: The last checkpoint of an earlier command, for this one to resume from if it will.
+    checkpoint: Path | None = None
 
 
 class World(NamedTuple):
@@ -101,6 +103,8 @@ class ScriptRun:
     made: Sequence[Path] = ()
     #: Whether its failure or its weights show a known bug.
     has_known_bug: bool = False
+    #: How many of a shell script's commands were started.
+    commands: int = 1
 
     @property
     def title(self) -> str:
@@ -124,7 +128,7 @@ def own_launcher(settings: Settings, keeps_tmp: bool) -> Iterator[Launcher]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def run_script(
+def run_command(
     launcher: Launcher,
     script: Script,
     stage: int | None,
@@ -159,8 +163,7 @@ def run_script(
         first = _conclude(replace(script, outputs="discard"), world, plan, job, control)
     if not (checkpoint := first_run.last_checkpoint(first.launch.saved)):
         return first
-    with _planned(launcher, script, stage) as plan:
-        plan = replace(plan, checkpoint=str(checkpoint), steps=2 * plan.steps)
+    with _planned(launcher, replace(script, checkpoint=checkpoint), stage) as plan:
         job = _run(launcher, script, plan, size, timeout, output)
         return _conclude(script, world, plan, job, control, first.launch.saved)
 
@@ -181,6 +184,9 @@ def _planned(launcher: Launcher, script: Script, stage: int | None) -> Iterator[
     plan = script.options.plan(script.launch, script.cwd, stage, launcher.new_folder("script"))
     plan = replace(plan, adds_packages=script.adds_packages, without=list(script.without))
     plan = replace(plan, later_sources=dict(script.later_sources))
+    if script.checkpoint:
+        steps = plan.steps and plan.steps + (first_run.step_of(script.checkpoint) or plan.steps)
+        plan = replace(plan, checkpoint=str(script.checkpoint), steps=steps)
     if stack := script.environment:
         plan = replace(
             plan,

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pytest_zero3 import Zero3Error
-from pytest_zero3.script import command
+from pytest_zero3.script import invocation
 from pytest_zero3.script.needs import Needs
 from tests.cli.test_run import run
 from tests.nightly import nightly
@@ -25,21 +25,21 @@ from tests.script.worlds import entries
 )
 def test_a_missing_entry_script_is_that_of_the_release(tmp_path, line, package):
     (tmp_path / "sft.yaml").write_text("stage: sft\nfinetuning_type: lora")
-    posted = command.parse([line], tmp_path)
+    posted = invocation.parse([line], tmp_path)
     assert package in Needs.of(posted, tmp_path).named
     assert "is not here, so LLaMA-Factory's release is run" in posted.notes[0]
 
 
 def test_another_projects_script_is_missing(tmp_path):
     with pytest.raises(Zero3Error, match=r"src/train\.py: no such file"):
-        command.parse(["python src/train.py --stage 2"], tmp_path)
+        invocation.parse(["python src/train.py --stage 2"], tmp_path)
 
 
 def test_a_checkout_that_is_here_runs_itself(tmp_path):
     (tmp_path / "src/llmtuner").mkdir(parents=True)
     (tmp_path / "src/llmtuner/__init__.py").touch()
     (tmp_path / "src/train_bash.py").write_text("import llmtuner")
-    posted = command.parse(["python src/train_bash.py"], tmp_path)
+    posted = invocation.parse(["python src/train_bash.py"], tmp_path)
     assert (posted.words, Needs.of(posted, tmp_path).named) == (("src/train_bash.py",), set())
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from pytest_zero3 import Zero3Error
 from pytest_zero3.configs import config_file
-from pytest_zero3.script import command, versions
+from pytest_zero3.script import command, invocation, versions
 from pytest_zero3.script.launch import resolve
 from pytest_zero3.script.needs import Needs
 from tests.nightly import nightly
@@ -36,7 +36,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def launch(folder, line, config=None):
-    return resolve(command.parse([line], folder), config_file.load(config, folder), folder, None)
+    return resolve(invocation.parse([line], folder), config_file.load(config, folder), folder, None)
 
 
 @pytest.mark.parametrize(
@@ -53,21 +53,21 @@ def launch(folder, line, config=None):
 )
 def test_every_spelling_is_one_command(folder, given):
     expected = command.Command(("train.py", "--say", "a $b; c"), {"A": "1", "B": "x y"})
-    assert command.parse(given, folder) == expected
+    assert invocation.parse(given, folder) == expected
 
 
 def test_modules_and_launchers_by_their_modules(folder):
-    assert command.parse(["python -um pkg.train -x"], folder) == command.Command(
+    assert invocation.parse(["python -um pkg.train -x"], folder) == command.Command(
         ("pkg.train", "-x"), is_module=True
     )
-    posted = command.parse(["python -m torch.distributed.run train.py"], folder)
+    posted = invocation.parse(["python -m torch.distributed.run train.py"], folder)
     assert (posted.launcher, posted.words) == ("torchrun", ("torchrun", "train.py"))
 
 
 def test_a_file_is_a_script_whatever_its_name(folder):
     for name in ("python train.py", "lr=3.py"):
         (folder / name).touch()
-        assert command.parse([name], folder).words == (name,)
+        assert invocation.parse([name], folder).words == (name,)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_file_is_a_script_whatever_its_name(folder):
 )
 def test_what_cannot_be_run_is_refused_with_the_cause(folder, line, cause):
     with pytest.raises(Zero3Error) as caught:
-        command.parse([line], folder)
+        invocation.parse([line], folder)
     assert cause in str(caught.value)
 
 
@@ -139,7 +139,7 @@ def test_needs_follow_the_modules_beside_a_script(folder):
     (folder / "train.py").write_text("import trl, helper")
     helper = "import train, peft.tuners\nfrom transformers import BitsAndBytesConfig"
     (folder / "helper.py").write_text(textwrap.dedent(helper))
-    needs = Needs.of(command.parse(["accelerate launch train.py"], folder), folder)
+    needs = Needs.of(invocation.parse(["accelerate launch train.py"], folder), folder)
     assert needs.named == {"accelerate", "bitsandbytes"}
     assert {"trl", "peft", "transformers"} <= needs.modules
 
@@ -153,6 +153,6 @@ def test_needs_follow_the_modules_beside_a_script(folder):
     ],
 )
 def test_the_package_of_a_launchers_module_is_installed_if_the_report_lists_it(folder, line):
-    needs = Needs.of(command.parse([line], folder), folder)
+    needs = Needs.of(invocation.parse([line], folder), folder)
     assert "acme" in needs.packages(versions.read("acme==1.0"))
     assert "acme" not in needs.packages(versions.read(""))

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pytest_zero3.script import command
+from pytest_zero3.script import invocation
 from pytest_zero3.script.advice.not_reproduced import hints
 from tests.cli.test_run import run
 from tests.nightly import nightly
@@ -26,7 +26,7 @@ def said(tmp_path):
     (tmp_path / "train.py").touch()
 
     def said(report, line="torchrun train.py", stages=()):
-        return "\n".join(hints(report, command.parse([line], tmp_path), "2.13.0+cpu", stages))
+        return "\n".join(hints(report, invocation.parse([line], tmp_path), "2.13.0+cpu", stages))
 
     return said
 

@@ -6,7 +6,7 @@ import pytest
 
 from pytest_zero3 import Zero3Error
 from pytest_zero3.configs import config_file
-from pytest_zero3.script import command, shell
+from pytest_zero3.script import invocation, shell
 from pytest_zero3.script.launch import resolve
 from tests.cli.test_run import run
 from tests.script.worlds import ENGINE, entries
@@ -45,7 +45,7 @@ def folder(tmp_path):
 
 def parsed(folder, text, line="bash run.sh"):
     (folder / "run.sh").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return command.parse([line], folder)
+    return invocation.parse([line], folder)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_without_a_launcher_the_last_python_script_is_taken(folder):
 
 def test_a_launcher_may_start_a_shell_script(folder):
     (folder / "rank.sh").write_text('export KEPT=yes\npython train.py "$@"')
-    posted = command.parse(["torchrun --no-python bash rank.sh -a"], folder)
+    posted = invocation.parse(["torchrun --no-python bash rank.sh -a"], folder)
     found = resolve(posted, config_file.load(None, folder), folder, None)
     assert (found.argv, found.env["KEPT"]) == (["train.py", "-a"], "yes")
     assert found.notes == ["from rank.sh, only this is run: train.py -a"]
@@ -126,7 +126,7 @@ def test_commands_that_run_side_by_side_are_kept_apart(tmp_path, rest):
     ],
 )
 def test_a_line_for_a_shell_is_read_as_a_script(folder, line):
-    posted = command.parse([line], folder)
+    posted = invocation.parse([line], folder)
     assert posted.typed() == ["A=1", "deepspeed", "train.py", "--sep", "|"]
     assert (folder / "kept/log.txt").read_text() == "an earlier run"
     assert not (folder / "started").exists()
@@ -134,23 +134,24 @@ def test_a_line_for_a_shell_is_read_as_a_script(folder, line):
 
 def test_such_a_line_takes_no_further_arguments(folder):
     with pytest.raises(Zero3Error, match="put its arguments inside the quotes"):
-        command.parse(["deepspeed train.py | tee log", "--lr=1"], folder)
+        invocation.parse(["deepspeed train.py | tee log", "--lr=1"], folder)
 
 
-@pytest.mark.parametrize(
-    ("tiny", "value", "resumes"),
-    [(True, "out", True), (True, "False", False), (False, "out", False)],
-)
-def test_a_tiny_run_takes_the_command_that_resumes(folder, tiny, value, resumes):
-    line = f"deepspeed train.py && deepspeed train.py --resume_from_checkpoint {value}"
-    assert (value in command.parse([line], folder, tiny=tiny).words) == resumes
+def test_a_tiny_run_takes_a_few_commands_around_the_first_that_starts_ranks(folder):
+    text = "for n in 1 2 3; do python prepare.py $n; done\ndeepspeed train.py 4\n"
+    text += "python out/checkpoint-9/zero_to_fp32.py 5\npython absent.py\n"
+    text += "for n in 6 7 8; do torchrun train.py $n; done"
+    (folder / "run.sh").write_text(text)
+    posted = invocation.parse(["bash run.sh"], folder, tiny=True)
+    numbers = [[each.words[-1] for each in part] for part in (posted.before, posted.after)]
+    assert (numbers, posted.words[-1]) == ([["2", "3"], ["5", "6", "7"]], "4")
+    alone = invocation.parse(["bash run.sh"], folder)
+    assert (alone.before, alone.words, alone.after) == ((), posted.words, ())
 
 
-@pytest.mark.parametrize(("value", "chosen"), [("true", "b.yaml"), ("null", "a.yaml")])
-def test_also_where_its_config_says_so(folder, value, chosen):
-    (folder / "b.yaml").write_text(f"stage: sft\nresume_from_checkpoint: {value}\n")
-    line = "llamafactory-cli train a.yaml && llamafactory-cli train b.yaml"
-    assert command.parse([line], folder, tiny=True).words[-1] == chosen
+def test_lightning_starts_ranks_without_a_launcher(folder):
+    (folder / "train.py").write_text("Trainer(strategy='deepspeed_stage_3')")
+    assert parsed(folder, "python train.py; python prepare.py").words == ("train.py",)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,12 @@ TYPES = "bert gemma gemma2 gemma3 gpt2 llama llama4 mixtral opt phi phi3 qwen2 q
         ("Qwen/Qwen2.5-0.5B", "qwen2"),
         ("Qwen/Qwen1.5-0.5B-Chat", "qwen2"),
         ("Qwen/Qwen3-30B-A3B", "qwen3_moe"),
+        ("Qwen/Qwen1.5-MoE-A2.7B-Chat", "qwen2_moe"),
+        ("Qwen/Qwen3-Omni-30B-A3B-Instruct", "qwen3_omni_moe"),
+        ("Qwen/Qwen3.6-35B-A3B", "qwen3_5_moe"),
+        ("deepseek-ai/DeepSeek-R1", "deepseek_v3"),
+        ("deepseek-ai/DeepSeek-R1-Distill-Qwen-7B", "qwen2"),
+        ("meta-llama/Llama-3.2-11B-Vision", "mllama"),
         ("D:\\llama\\Qwen3-4B\\checkpoint-500", "qwen3"),
         ("mistralai/Mixtral-8x7B-v0.1", "mixtral"),
         ("microsoft/Phi-4-mini-instruct", "phi3"),
@@ -25,7 +31,8 @@ TYPES = "bert gemma gemma2 gemma3 gpt2 llama llama4 mixtral opt phi phi3 qwen2 q
     ],
 )
 def test_the_type_that_a_name_speaks_of(name, expected):
-    assert guess_type(name, [*TYPES.split(), "qwen3_moe"]) == expected
+    more = "qwen2_moe qwen3_moe qwen3_omni_moe qwen3_5 qwen3_5_moe deepseek_v3 mllama"
+    assert guess_type(name, f"{TYPES} {more}".split()) == expected
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ from pytest_zero3.script.ending import Failure
 from pytest_zero3.script.launch import Launch
 from pytest_zero3.script.limits import UNUSABLE
 from pytest_zero3.script.narrowing.search import Answer
-from pytest_zero3.script.run import Script, ScriptRun, discard, run_script
+from pytest_zero3.script.run import Script, ScriptRun, discard
+from pytest_zero3.script.sequence import run_script
 from pytest_zero3.stacks import index
 from pytest_zero3.stacks.distributions import Distribution
 from pytest_zero3.stacks.environment import Builder, Environment
@@ -107,6 +108,8 @@ def compare(faulty: ScriptRun, trial: ScriptRun) -> Answer:
     has_trouble = trial.verdict.failure or trial.verdict.status == Status.FAULT
     if has_trouble and _signature(trial) == _signature(faulty):
         return Answer.SAME
+    if trial.commands < faulty.commands:
+        return Answer.UNKNOWN
     if faulty.verdict.failure and _is_past(faulty, trial):
         return Answer.GONE
     if trial.launch.failure or trial.mismatch or _progress(faulty) - _progress(trial):

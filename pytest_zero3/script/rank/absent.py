@@ -16,16 +16,17 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from pytest_zero3 import patching
-from pytest_zero3.frames import is_users
 from pytest_zero3.libraries import LIBRARIES
-from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.rank import flash
-from pytest_zero3.script.rank.journal import called_by_script, callers, note, take_first
+from pytest_zero3.script.rank.journal import (
+    called_by_script,
+    callers,
+    is_projects,
+    note,
+    take_first,
+)
 
 _FLASH = "flash_attn"
-_KNOWN = {*LIBRARIES, "llamafactory", "llmtuner", "swift"}
-#: The package whose module the command runs, unless it is one that we know.
-_installed_project: set[str] = set()
 
 
 class Lacked(type):
@@ -74,13 +75,9 @@ def _tried_imports(file: str) -> set[int]:
     return {node.lineno for node in inside if isinstance(node, ast.Import | ast.ImportFrom)}
 
 
-def _is_projects(file: str) -> bool:
-    return is_users(file) or any(f"-packages/{name}/" in file for name in _installed_project)
-
-
 def _is_handled() -> bool:
     places = ((frame.f_code.co_filename, frame.f_lineno) for _, frame in callers())
-    return any(_is_projects(file) and line in _tried_imports(file) for file, line in places)
+    return any(is_projects(file) and line in _tried_imports(file) for file, line in places)
 
 
 def _mention(package: str) -> None:
@@ -98,9 +95,7 @@ def _check_version(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
         _mention(package)
 
 
-def install(plan: Plan) -> None:
-    if plan.is_module:
-        _installed_project.update({plan.argv[0].partition(".")[0]} - _KNOWN)
+def install() -> None:
     patching.wrap("absent-versions")(_check_version)
 
     @patching.edit("absent-packages")
@@ -112,7 +107,7 @@ def install(plan: Plan) -> None:
                 return original(name, *args, **kwargs)
             except ModuleNotFoundError as error:
                 package, (caller, frame) = name.partition(".")[0], next(callers())
-                is_scripts = caller not in LIBRARIES and _is_projects(frame.f_code.co_filename)
+                is_scripts = caller not in LIBRARIES and is_projects(frame.f_code.co_filename)
                 if error.name != package or package in LIBRARIES or not is_scripts:
                     raise
                 names = kwargs.get("fromlist") or (args[2] if args[2:] else None)

@@ -90,6 +90,14 @@ def install() -> None:
 
     patching.wrap("stand-in-columns")(_grow)
 
+    @patching.wrap("copied-stand-in")
+    def from_dict(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        data, table = wrapped(*args, **kwargs), args[0] if args else kwargs["mapping"]
+        cells = (each[0] for each in table.values() if isinstance(each, list) and each)
+        if any(isinstance(each, _Text) for each in cells):
+            data.info.description = MARK
+        return data
+
     @patching.wrap("stand-in-splits")
     def split(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
         first = next(iter(self.values()), None)

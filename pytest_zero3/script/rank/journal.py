@@ -24,10 +24,19 @@ _noted: set[str] = set()
 reached: set[str] = set()
 #: What is known of who entered `zero.Init` last.
 init_traits: list[str] = []
+#: The package whose module the command runs, unless it is one that we know.
+_project: set[str] = set()
+_KNOWN = {*LIBRARIES, "llamafactory", "llmtuner", "swift"}
 
 
-def begin(host: Channel) -> None:
+def begin(host: Channel, module: str | None = None) -> None:
     _hosts[os.getpid()] = host
+    _project.update({module.partition(".")[0]} - _KNOWN if module else ())
+
+
+def is_projects(file: str) -> bool:
+    """Whether it is the user's, or of an installed project that takes a script's place."""
+    return is_users(file) or any(f"-packages/{name}/" in file for name in _project)
 
 
 def tell(event: Event) -> None:
@@ -71,7 +80,7 @@ def callers(*passing: str) -> Iterator[tuple[str, FrameType]]:
 
 
 def _is_scripts(package: str, frame: FrameType) -> bool:
-    return package not in LIBRARIES and is_users(frame.f_code.co_filename)
+    return package not in LIBRARIES and is_projects(frame.f_code.co_filename)
 
 
 def called_by_script(*passing: str) -> bool:

@@ -92,7 +92,7 @@ def install(plan: Plan, device: str) -> None:
         data.install(plan)
         data_files.install(plan)
         folders.install(plan)
-        absent.install(plan)
+        absent.install()
         metrics.install()
         calls.install(plan)
         choices.install(plan)
@@ -140,7 +140,7 @@ def main() -> None:
     assert order["kind"] == "script"
     plan = Plan.load(order["plan"])
     os.chdir(os.path.join(plan.cwd, plan.folder))
-    journal.begin(host)
+    journal.begin(host, plan.argv[0] if plan.is_module else None)
     install(plan, setup["device"])
     heartbeat = Heartbeat(host)
     pid = os.getpid()

@@ -25,7 +25,7 @@ def checkpoint_for(plan: Plan, name: str, pattern: str = TRAINER_STATE) -> str |
     if is_tiny or "stepped" in reached:
         return name
     if plan.checkpoint:
-        note(f"a first run without resuming made the checkpoint that stands in for {name}")
+        note(f"an earlier run made the checkpoint that stands in for {name}")
     else:
         note(f"training starts afresh, as no tiny run made the checkpoint in {name}")
         reach("checkpoint_wanted")
