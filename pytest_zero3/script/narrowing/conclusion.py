@@ -86,7 +86,11 @@ def _suspects(run: ScriptRun) -> list[str]:
     imported = {name for each in farewells for name in each["imported"]}
     builders = [name for engine in run.engines for name in engine["builders"]]
     modules += ["deepspeed", *sorted(imported & {"peft", "transformers"}, reverse=True), *builders]
-    return [name for name in dict.fromkeys(map(_library_of, modules)) if name in CORE - UNUSABLE]
+    launch = run.script.launch
+    project = {_library_of(launch.argv[0].partition(".")[0])} if launch.is_module else set()
+    # A project that was installed mostly fails for its own use of the libraries.
+    names = sorted(dict.fromkeys(map(_library_of, modules)), key=lambda n: n not in project - CORE)
+    return [name for name in names if name in (CORE | project) - UNUSABLE]
 
 
 def _library_of(module: str) -> str:

@@ -75,10 +75,11 @@ def _progress(run: ScriptRun) -> set[str]:
 
 
 def _is_past(faulty: ScriptRun, trial: ScriptRun) -> bool:
-    """Whether the trial has trained or saved under ZeRO, where the faulty run never got to."""
-    if trial.mismatch or "stepped" not in _progress(trial):
+    """Whether the trial built an engine, trained or saved, where the faulty run never got to."""
+    if trial.mismatch:
         return False
-    return "stepped" not in _progress(faulty) or _has_returned(faulty, trial)
+    further = _progress(trial) - _progress(faulty) - {"started"}
+    return bool(further) or ("stepped" in _progress(trial) and _has_returned(faulty, trial))
 
 
 def _has_returned(faulty: ScriptRun, trial: ScriptRun) -> bool:
@@ -96,8 +97,8 @@ def _is_saving(failure: Failure) -> bool:
 def compare(faulty: ScriptRun, trial: ScriptRun) -> Answer:
     """A fault is gone from a run that reached its end, and did all that the faulty one did.
 
-    A crash before the first step is also gone from one that trained, whatever it met later, and a
-    crash in a save from one that saved.
+    A crash before the first engine or step is also gone from one that got there, whatever it met
+    later, and a crash in a save from one that saved.
     """
     if not faulty.verdict.otherwise:
         trial = replace(trial, verdict=trial.verdict.apart_from_gradients)

@@ -60,6 +60,9 @@ class _Row(dict[str, Any]):
         is_usual = is_column(name := str(column)) and not isinstance(cell(name, 0), int)
         return super().__contains__(column) or (is_usual and called_by_script("collections"))
 
+    def copy(self) -> _Row:
+        return _as_row(self, self.number)
+
     def keys(self) -> Any:
         return KeysView(self)
 
