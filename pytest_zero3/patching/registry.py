@@ -623,6 +623,12 @@ _TRANSFORMERS = [
         "Holds the rows that were kept to their earlier values.",
     ),
     Patch(
+        "end-texts",
+        Scope.TINY,
+        ["transformers.generation.utils:GenerationMixin._get_logits_processor"],
+        "A random model ends a text at once or never, so all ranks would finish together.",
+    ),
+    Patch(
         "room-to-generate",
         Scope.TINY,
         ["transformers.generation.utils:GenerationMixin.generate"],

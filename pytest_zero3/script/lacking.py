@@ -32,8 +32,11 @@ _NAMED = re.compile(
     r"\s+(?:The )?[`'\"]?([\w-]+)"
 )
 _PACKAGE = re.compile(r"-packages/(\w+)/")
-#: How transformers' ``require_version`` refuses a release.
-_DEMANDED = re.compile(r"^([\w-]+)((?:[<>=!]=?[\d.]+,?)+) is required for a normal functioning")
+#: How a library refuses another's release, as transformers does with ``require_version``.
+_DEMANDED = re.compile(
+    r"(?:^|requires `)([\w-]+)((?:[<>=!]=?[\d.]+,?)+)(?:`| is required for a normal functioning)"
+)
+_OR_NEWER = re.compile(r"requires (NumPy) ([\d.]+) or newer")
 _UNKNOWN = re.compile(
     r"^ImportError: cannot import name '\w+' from '(\w+)|^ModuleNotFoundError: [\w ]+'(\w+)\."
     r"|^AttributeError: module '?(\w+)\S* has no attribute"
@@ -99,6 +102,8 @@ def requirements(
         demand = _DEMANDED.search(complaint.partition(": ")[2])
         if demand and (name := _PACKAGES.get(canonicalize_name(demand[1]))):
             wanted[name] = name + demand[2]
+        if demand := _OR_NEWER.search(complaint):
+            wanted[demand[1].lower()] = f"{demand[1].lower()}>={demand[2]}"
     # These are asked for one after another, and each would cost a run.
     names |= {"nltk", "rouge-chinese"} if "jieba" in names and "llamafactory" in used else set()
     if names & {"torchvision", "qwen-vl-utils"} and "ms-swift" in used:

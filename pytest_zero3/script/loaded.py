@@ -28,7 +28,7 @@ class LoadedWeights:
     def summary(self) -> str:
         """What to say where it is broken."""
         if self.action == "changed":
-            return "weights that the script set were lost"
+            return "weights that were set after the engine was built were lost"
         return f"{self.name} was {self.action} wrongly"
 
     @property

@@ -18,6 +18,10 @@ _OF_LAUNCHERS = {"ChildFailedError", "CalledProcessError", "SignalException"}
 _CODE = re.compile(r"\b(except|raise|import|class)\s")
 #: What a twin or another machine changes in a message.
 _VARYING = re.compile(r"^'\w+' (?=object)|/[^\s'\":,)]+|0x[0-9a-f]+|\[.*|-?\d[\d.]*|[\W_]")
+#: Python 3.11 has other words for a variable that was never set.
+_REWORDED = re.compile(
+    r"^(?:local|free) variable ('\w+') referenced.*|^cannot access \w+ variable ('\w+') where.*"
+)
 _COMPARED_LETTERS = 70
 _LONGEST_LINE = 2000
 
@@ -40,7 +44,9 @@ class PostedError(NamedTuple):
     def is_like(self, kind: str, message: str) -> bool:
         """Whether an exception is this one, but for its sizes, paths and the model's class."""
         ours, theirs = (
-            _VARYING.sub("", each.strip().partition("\n")[0])[:_COMPARED_LETTERS]
+            _VARYING.sub("", _REWORDED.sub(r"\1\2", each.strip().partition("\n")[0]))[
+                :_COMPARED_LETTERS
+            ]
             for each in (message, self.message)
         )
         # A paste may be cut short, or go on with another rank's output.

@@ -43,6 +43,9 @@ _VARIANTS = {"moe", "vl", "omni", "next", "audio"}
 #: As in 7B or 0.5b. Otherwise gemma-2b would be a gemma2.
 _SIZE = re.compile(r"(?<![a-z\d.])(\d+x)?\d+(\.\d+)?[bm](?![a-z])")
 _ACTIVE_SIZE = re.compile(r"(?<![a-z])a\d+(\.\d+)?b(?![a-z])")
+_BILLIONS = re.compile(r"(?<![a-z\d.])(?:(\d+)x)?(\d+(?:\.\d+)?)b\d?(?![a-z\d])", re.IGNORECASE)
+#: The usual width of a dense model, by the billions of parameters that it has at most.
+_WIDTHS = {0.8: 1024, 2.5: 2048, 3.9: 3072, 5: 2560, 11: 4096, 33: 5120, 200: 8192, 2000: 16384}
 _FAMILY = re.compile(r"\b(\w+?)(?:For[A-Z]\w+|(?:LMHead)?Model|Config)\.from_pretrained\(")
 _USUAL = [
     ("ForCausalLM", "llama"),
@@ -74,6 +77,19 @@ def _variant(family: str, said: set[str], types: Iterable[str]) -> str:
     own = set(family.split("_"))
     fitting = (each for each in types if own <= set(each.split("_")) <= own | said)
     return max(family, *fitting, key=len)
+
+
+def count_in_name(name: str) -> int | None:
+    """The number of parameters that a name such as ``Qwen2.5-0.5B`` or ``Mixtral-8x7B`` states."""
+    found = _BILLIONS.search(name)
+    return round(int(found[1] or 1) * float(found[2]) * 1e9) if found else None
+
+
+def width_in_name(name: str) -> int | None:
+    """None where the name states no size, or that of a mixture of small experts."""
+    if not (found := _BILLIONS.search(name)) or _ACTIVE_SIZE.search(name.lower()):
+        return None
+    return next((width for most, width in _WIDTHS.items() if float(found[2]) <= most), None)
 
 
 def is_reward_model(name: str) -> bool:

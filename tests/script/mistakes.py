@@ -309,3 +309,19 @@ def engine_for_a_model(fixed):
     accelerator, model = prepared()
     if not isinstance(accelerator.unwrap_model(model) if fixed else model, nn.Sequential):
         raise ValueError(f"unexpected save model: {type(model)}")
+
+
+def gather_at_stage_2(fixed):
+    engine = step(build(layers(), stage=2))
+    state = engine.module.state_dict() if fixed else engine._consolidated_16bit_state_dict()
+    assert state["0.weight"].shape == (31, 9)
+
+
+def hpz_without_optimizer(fixed):
+    zero = {"stage": 3} if fixed else {"stage": 3, "zero_hpz_partition_size": 2}
+    build(layers(), trained=False, zero_optimization=zero)
+
+
+def optimizer_of_bare_model(fixed):
+    engine = build(layers())
+    assert (engine if fixed else engine.module).optimizer

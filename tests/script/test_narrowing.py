@@ -265,3 +265,18 @@ peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_vi
     _, text = run(tmp_path, *args, script=script)
     # peft 0.5.0 imports a name that accelerate 0.18 lacks, so alone it gives no answer.
     assert "0.6.0 is the first release without it" in text
+
+
+@nightly
+def test_a_function_that_the_mended_one_calls_in_a_new_way_is_taken_too(tmp_path):
+    (tmp_path / "versions.txt").write_text("peft 0.10.0")
+    script = f"""{ENGINE}
+import peft, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained("acme/llama-7b")
+adapter = peft.AdaLoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"])
+engine = build(peft.get_peft_model(model, adapter), stage3_param_persistence_threshold=0)
+engine(input_ids=(ids := torch.arange(4, 9)[None]), labels=ids)
+"""
+    words = "--tiny", "--versions=versions.txt", "--checks-itself", "--narrow=900", "train.py"
+    _, text = run(tmp_path, *words, script=script, HF_HUB_OFFLINE="1")
+    assert "it lies in AdaLoraModel.forward and gather_params_ctx" in text

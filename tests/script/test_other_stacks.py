@@ -615,3 +615,26 @@ def test_an_auto_that_trl_hands_to_deepspeed_is_not_dropped(tmp_path):
     """
     status, text = on(tmp_path, "date: 2023-12-21", script)
     assert (status, "'>' not supported between instances of 'str' and 'int'" in text) == (1, True)
+
+
+def test_a_package_that_an_error_asks_for_is_added(tmp_path):
+    (tmp_path / "z3.yaml").write_text(
+        "distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 3, zero3_init_flag: true}"
+    )
+    script = "import accelerate\naccelerate.Accelerator()\nprint('it began')"
+    _, text = on(tmp_path, "accelerate 1.1.1", script, "--config=z3.yaml")
+    assert ("so next is transformers" in text, "it began" in text) == (True, True)
+
+
+def test_a_known_bug_that_fails_an_import_under_zero_is_a_fault(tmp_path):
+    script = """
+        import lightning, torch
+        fabric = lightning.Fabric(strategy="deepspeed_stage_2")
+        fabric.launch()
+        net = torch.nn.Linear(9, 9)
+        state = dict(zip("ab", fabric.setup(net, torch.optim.AdamW(net.parameters()))))
+        fabric.save("out", state)
+        fabric.load("out", state)
+    """
+    status, text = on(tmp_path, "lightning 2.3.3", script)
+    assert (status, "[fabric-load-imports-a-removed-name]" in text) == (1, True)

@@ -73,6 +73,8 @@ row = next(iter(tqdm.tqdm(table)))
 facts["layout"] = "instruction" in row.keys(), "image" in row, row.get("output"), row.get("system")
 facts["nested"] = [row["passages"][0]["title"], next(iter(row["passages"])).get("text")]
 facts["nested"] += [table.map(lambda row: {{"first": row["hits"][0]["title"]}})[0]["first"]]
+copied = datasets.Dataset.from_dict({{"own": [table[n]["question"] for n in range(4)]}})
+facts["copied"] = table[1].copy()["question"], copied[1]["question"]
 try:
     facts["cached"] = len(datasets.load_from_disk("cache"))
 except FileNotFoundError:
@@ -180,6 +182,7 @@ def test_its_arguments_and_folders(outcome):
 def test_a_table_has_what_is_read_from_its_rows(outcome):
     assert outcome[2]["read"] == ["add 1 and 0", " that is 0", "user"]
     assert outcome[2]["roles"] == ["user", "assistant"]
+    assert outcome[2]["copied"] == ["add 1 and 0"] * 2
 
 
 def test_rows_serve_a_script_that_looks_for_its_layout_or_reads_records_in_a_cell(outcome):
@@ -292,3 +295,14 @@ def test_peft_is_told_of_the_gpu_that_it_takes_for_granted(tmp_path):
     args = "--tiny", "--narrow=0", "--zero-stage=3", "HF_HUB_OFFLINE=1", "train.py"
     status, text = run(tmp_path, *args, script=script)
     assert (status, "torch.cuda.current_device is answered without a GPU" in text) == (0, True)
+
+
+@nightly
+def test_an_installed_projects_module_is_adapted_as_a_script_is(tmp_path):
+    (project := tmp_path / "lib/site-packages/acme").mkdir(parents=True)
+    source = f"{ENGINE}import far_away\ntorch.cuda.set_device(0)\n"
+    (project / "train.py").write_text(
+        f"{source}build(torch.nn.Linear(9, 9)).save_checkpoint('out')"
+    )
+    words = f"PYTHONPATH={project.parent}", "deepspeed", "--module", "acme.train"
+    assert run(tmp_path, "--tiny", *words)[0] == 0

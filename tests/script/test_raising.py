@@ -57,6 +57,19 @@ def test_a_failed_clean_up_does_not_hide_what_was_leaving_the_block(manager, mes
     assert message_of(action) == message
 
 
+def test_nor_does_a_failed_hook():
+    def on_exception(exception):
+        raise KeyError("hook")
+
+    def action():
+        try:
+            raise ValueError("first")
+        except ValueError as error:
+            on_exception(error)
+
+    assert message_of(action) == "first"
+
+
 def test_an_exception_that_the_script_handled_does_not_count():
     def action():
         try:

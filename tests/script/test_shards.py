@@ -5,7 +5,7 @@ import json
 import pytest
 import transformers
 
-from pytest_zero3.script.rank.shards import count_in_name
+from pytest_zero3.tiny.names import count_in_name
 from tests.cli.test_run import run
 from tests.nightly import nightly
 from tests.script.test_other_stacks import on

@@ -78,6 +78,11 @@ def test_other_tools_tracebacks_give_their_places(text):
         ("OSError: pop from an empty deq", "OSError: pop from an empty deque\nmore", True),
         ("OSError: pop from an empty deque", "IndexError: pop from an empty deque", False),
         ("AssertionError", "AssertionError: no_sync is refused", False),
+        (
+            "UnboundLocalError: local variable 'dim' referenced before assignment",
+            "UnboundLocalError: cannot access local variable 'dim' where it is not associated",
+            True,
+        ),
         ("KeyError: 'lora.0'", "KeyError: 'exp_avg'", False),
     ],
 )

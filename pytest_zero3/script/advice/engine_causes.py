@@ -32,6 +32,19 @@ _LIFE = [
         way_past=("transformers<4.39", "transformers==4.39.0"),
     ),
     Cause(
+        r"'DeepSpeedEngine' object has no attribute '_set_zero_group_parallelism'",
+        "",
+        "for hpZ, an engine without an optimizer calls a method that only the optimizer has",
+        "remove zero_hpz_partition_size from that engine's config",
+    ),
+    Cause(
+        r"consolidated_16bit_state_dict is only applicable|this function requires ZeRO-3 mode",
+        "",
+        "the engine is asked to gather its weights, which below stage 3 are not partitioned",
+        "below stage 3, take engine.module.state_dict()",
+        needs_stage_3=False,
+    ),
+    Cause(
         r"'NoneType' object has no attribute '(makedirs|create)'",
         r"/runtime/engine\.py save_checkpoint [^\n]*\Z",
         "a stage-3 engine that has no optimizer cannot write a checkpoint, and save_state asks "
@@ -195,7 +208,8 @@ _MISUSE = [
     ),
     Cause(
         r"^AttributeError: '(?!NoneType|DeepSpeed)\w+' object has no attribute '(zero_\w+"
-        r"|_zero3_\w+|save_16bit_model|(save|load)_checkpoint|backward|step)'",
+        r"|_zero3_\w+|save_16bit_model|(save|load)_checkpoint|backward|step|optimizer|global_steps"
+        r"|\w*gradient_accumulation_\w+|get_global_grad_norm|(off|re)load_states)'",
         r"(?s)/torch/nn/modules/module\.py __getattr__ [^\n]*\Z",
         "a bare model is used where its DeepSpeed engine is needed",
         "pass what deepspeed.initialize or prepare() returned, which is Trainer's model_wrapped; "

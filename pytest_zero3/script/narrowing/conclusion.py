@@ -42,17 +42,17 @@ _ENTANGLED = {
 }
 
 
-def is_open(run: ScriptRun) -> bool:
+def is_open(run: ScriptRun, is_other: bool = False) -> bool:
     """Whether it is a fault that neither a known bug nor a line of the script accounts for.
 
     A crash in setting DeepSpeed up is no verdict, nor is a library's at every stage, and yet their
-    causes are wanted.
+    causes are wanted. The latter's is not if it ``is_other`` than the error that the report shows.
     """
     launch, failure = run.launch, run.verdict.failure
     if failure and is_in_set_up(failure):
         return not failure.is_explained
     if failure and failure.excuse == ALSO_WITHOUT_ZERO:
-        return not _is_scripts_own(failure.stack)
+        return not (is_other or _is_scripts_own(failure.stack))
     if run.verdict.status != Status.FAULT or run.has_known_bug:
         return False
     if run.verdict.otherwise:
@@ -61,7 +61,10 @@ def is_open(run: ScriptRun) -> bool:
         is_own = failure.is_own_mistake or _is_scripts_own(failure.stack)
         return not (failure.is_explained and is_own)
     findings = (found for each in launch.saved for found in each.findings)
-    loads = (each for each in launch.loaded if each.action in ("loaded", "resized", "restored"))
+    actions = {"loaded", "resized", "restored"}
+    if any(each.action == "restored" for each in launch.loaded):
+        actions.add("changed")  # load_checkpoint may have set them, and not the script.
+    loads = (each for each in launch.loaded if each.action in actions)
     is_load = any(has_error(each.findings) for each in loads)
     return is_load or any(
         f.fix.startswith(NOT_THE_SCRIPT) or f.cause == OUT_OF_STEP for f in findings

@@ -22,6 +22,8 @@ def install(plan: Plan, device: str) -> None:
         if isinstance(self.hf_ds_config, dict):
             configs.adopt(plan, self.hf_ds_config)
         wrapped(*args, **kwargs)
+        if plan.stage is not None:  # trl and others read this, and not the config.
+            self.zero_stage = plan.stage
 
     @patching.wrap("accelerate-stage")
     def read_stage(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:

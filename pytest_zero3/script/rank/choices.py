@@ -75,6 +75,7 @@ def in_config(plan: Plan, config: dict[str, Any]) -> None:
             is_off = isinstance(value, dict) and (
                 value.get("enabled") is False or value.get("device") == "none"
             )
+            is_off = is_off or (name == "gradient_accumulation_steps" and value in (1, "auto"))
             is_fixed = is_off or name == "stage" or _FIXED.fullmatch(name)
             if not is_fixed and _leaves_out(plan, _IN_CONFIG, name, value):
                 del part[name]

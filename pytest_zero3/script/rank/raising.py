@@ -40,12 +40,12 @@ def print_traceback(error: Exception, starter: str) -> None:
 
 
 def _before_clean_up(error: Exception) -> Exception:
-    """The exception that was leaving a ``with`` block, where its ``__exit__`` raised another."""
+    """The exception that was handed to an ``__exit__`` or a hook, where that raised another."""
     first = error.__context__
     if not isinstance(first, Exception) or error.__suppress_context__:
         return error
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_code.co_name == "__exit__":
+        if frame.f_code.co_name in ("__exit__", "on_exception"):
             given = [v if isinstance(v, tuple) else [v] for v in frame.f_locals.values()]
             if any(each is first for values in given for each in values):
                 return _before_clean_up(first)

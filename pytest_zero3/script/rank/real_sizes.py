@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from pytest_zero3.tiny.constraints import Values
+from pytest_zero3.tiny.names import width_in_name
 from pytest_zero3.tiny.shrink import at_full_width
 from pytest_zero3.tiny.sizes import WIDTHS
 from pytest_zero3.unsharded import unsharded
@@ -22,6 +23,8 @@ _WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?
 
 #: By model name, and by type for copies that have lost it: the real config and the small one.
 _configs: dict[str, tuple[Values | None, Values]] = {}
+#: By the same keys, the width that a stand-in's name suggests.
+_named_widths: dict[str, int | None] = {}
 
 
 class RealSizes(NamedTuple):
@@ -32,9 +35,10 @@ class RealSizes(NamedTuple):
 
 
 def remember(name: str, real: Values | None, small: Values) -> None:
-    """Where the ``real`` config is unknown, the defaults of its type are taken for it."""
-    _configs.setdefault(name, (real, small))
-    _configs.setdefault(f"type:{small.get('model_type')}", (real, small))
+    """Where the ``real`` config is unknown, its type's defaults are taken, at the name's size."""
+    for key in (name, f"type:{small.get('model_type')}"):
+        _configs.setdefault(key, (real, small))
+        _named_widths.setdefault(key, width_in_name(name))
 
 
 def has_real_config() -> bool:
@@ -61,18 +65,30 @@ def _width(config: Any) -> int | None:
 def _real_model(model: Any) -> Any:
     """The real model on the meta device, with the twin's layers. None if this is no twin."""
     config = model.config
-    found = _configs.get(str(config.name_or_path)) or _configs.get(f"type:{config.model_type}")
-    if not found:
-        return None
-    return _on_meta(model, *found)
+    key = next(filter(_configs.get, [str(config.name_or_path), f"type:{config.model_type}"]), None)
+    return _on_meta(model, *_configs[key], _named_widths[key]) if key else None
 
 
-def _on_meta(model: Any, real: Values | None, layers: Values) -> Any:
+def _widened(values: Values, width: int | None) -> Values:
+    """The same config with heads of the same size, and as many as fill this width."""
+    if isinstance(text := values.get("text_config"), dict):
+        return values | {"text_config": _widened(text, width)}
+    own, heads = values.get("hidden_size"), values.get("num_attention_heads")
+    if not (width and own and heads) or width * heads % own:
+        return values
+    names = "hidden_size", "num_attention_heads", "intermediate_size", "ffn_dim"
+    scaled = {name: values[name] * width // own for name in names if values.get(name)}
+    if values.get("num_key_value_heads") == heads:
+        scaled["num_key_value_heads"] = scaled["num_attention_heads"]
+    return values | scaled
+
+
+def _on_meta(model: Any, real: Values | None, layers: Values, width: int | None = None) -> Any:
     """A model of the same class, as wide as ``real`` and with the layers of the other config."""
     cls = type(model.config)
     with unsharded(), sys.modules["torch"].device("meta"):
         try:
-            wide = at_full_width(real or cls().to_dict(), layers)
+            wide = at_full_width(real or _widened(cls().to_dict(), width), layers)
             if layers.get("model_type") != model.config.model_type:  # The text part of a model.
                 wide = wide.get("text_config", wide)
             return type(model)(cls.from_dict(copy.deepcopy(wide)))

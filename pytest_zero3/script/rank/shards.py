@@ -5,16 +5,15 @@ from __future__ import annotations
 import inspect
 import json
 import math
-import re
 from pathlib import Path
 from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.script.rank import real_sizes, stand_ins
 from pytest_zero3.script.rank.journal import note
+from pytest_zero3.tiny.names import count_in_name
 from pytest_zero3.weights import partitions
 
-_BILLIONS = re.compile(r"(?<![a-z\d.])(?:(\d+)x)?(\d+(?:\.\d+)?)b\d?(?![a-z\d])", re.IGNORECASE)
 #: Models were published in shards of about this size, up to transformers 5.
 _PUBLISHED_SHARD = 5 * 10**9
 _MOST_SHARDS = 7
@@ -22,12 +21,6 @@ _MOST_SHARDS = 7
 
 def install() -> None:
     patching.wrap("real-shards")(_save)
-
-
-def count_in_name(name: str) -> int | None:
-    """The number of parameters that a name such as ``Qwen2.5-0.5B`` or ``Mixtral-8x7B`` states."""
-    found = _BILLIONS.search(name)
-    return round(int(found[1] or 1) * float(found[2]) * 1e9) if found else None
 
 
 def _real_count(model: Any, name: str) -> int | None:

@@ -33,6 +33,7 @@ from pytest_zero3.unsharded import unsharded
 HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
 #: Tells our own requests from the script's.
 ASKER = "pytest-zero3"
+_SEES = re.compile(r"(?i)[-_](vision|vl)\b")
 _SIZE_CHECK = re.compile(r"len\(tokenizer\)\)? *[!=]= *(\d{4,6})\b")
 #: A script that looks is ready for a tokenizer with no pad token. Others may need one.
 _PAD_CHECK = re.compile(r"\bif .*tokenizer\.pad_token(_id)? (is|==) None")
@@ -61,7 +62,13 @@ def folder_for(
     kind = plan.models.get(name) or guess_type(name, CONFIG_MAPPING.keys())
     if is_unnamed := is_model and not kind:
         kind = _usual_type(plan, CONFIG_MAPPING.keys())
-    is_remote = kind not in CONFIG_MAPPING and _trusts_remote_code(kwargs)
+    # Such a model's own code adds a tower, as Phi-3-vision's does to Phi-3.
+    lacks_tower = (
+        name not in plan.models
+        and _SEES.search(Path(name).name)
+        and not images.is_for_images(str(kind))
+    )
+    is_remote = bool(kind not in CONFIG_MAPPING or lacks_tower) and _trusts_remote_code(kwargs)
     if not (kind or is_remote) or (name not in plan.models and _is_on_hub(name, kwargs)):
         return None
     if is_unnamed and kind:

@@ -17,7 +17,7 @@ from pytest_zero3.frames import is_users
 from pytest_zero3.frameworks import engines
 from pytest_zero3.script.advice.overridden import ASKED, OWN_OPTIMIZER
 from pytest_zero3.script.plan import Plan
-from pytest_zero3.script.rank import configs, data, midway, mixing, real_sizes
+from pytest_zero3.script.rank import configs, data, endings, midway, mixing, real_sizes
 from pytest_zero3.script.rank.journal import callers, change, lower, note, tell
 from pytest_zero3.script.rank.torch import NO_CPU_QUANTIZING
 
@@ -83,6 +83,7 @@ def install(plan: Plan, device: str) -> None:
     if plan.tiny:
         midway.install(plan)
         mixing.install()
+        endings.install()
         patching.wrap("short-sequences")(
             lambda wrapped, _, args, kwargs: _cut(wrapped(*args, **kwargs), _most_tokens(plan))
         )
