@@ -41,7 +41,7 @@ class RunSummary:
     @property
     def shared_error(self) -> PostedError | None:
         """The first of those that a run raised too."""
-        failures = [run.verdict.failure for run in self.runs if run.verdict.failure]
+        failures = [run.failure for run in self.runs if run.failure]
         alike = (e for e in self.posted for f in failures if e.is_like(f.type, f.message))
         return next(alike, None)
 

@@ -103,6 +103,8 @@ class ScriptRun:
     made: Sequence[Path] = ()
     #: Whether its failure or its weights show a known bug.
     has_known_bug: bool = False
+    #: Why it did not run to its end, also where a broken save is the verdict.
+    failure: ending.Failure | None = None
     #: How many of a shell script's commands were started.
     commands: int = 1
 
@@ -317,5 +319,5 @@ def _conclude(
     bugs = known.behind(evidence.gradients.findings, situation) if verdict.otherwise else bugs
     is_known = bool(bugs or (failure and failure.is_known_bug))
     return ScriptRun(
-        launch, verdict, job, stage, engines, unfit, moved, script, world, made, is_known
+        launch, verdict, job, stage, engines, unfit, moved, script, world, made, is_known, failure
     )

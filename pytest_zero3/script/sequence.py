@@ -141,7 +141,7 @@ def _as_one(runs: Sequence[ScriptRun], notes: Sequence[str]) -> ScriptRun:
     )
     paths = {path for run in runs for path in run.made}
     made = sorted(path for path in paths if paths.isdisjoint(path.parents))
-    return replace(deciding, launch=launch, made=made, commands=len(runs))
+    return replace(deciding, launch=launch, made=made, failure=runs[-1].failure, commands=len(runs))
 
 
 def _set_aside(launcher: Launcher, run: ScriptRun) -> ScriptRun:

@@ -325,3 +325,8 @@ def hpz_without_optimizer(fixed):
 def optimizer_of_bare_model(fixed):
     engine = build(layers())
     assert (engine if fixed else engine.module).optimizer
+
+
+def flag_for_a_section(fixed):
+    zero = {"stage": 3, "offload_param": {"device": "none"} if fixed else True}
+    step(build(layers(), zero_optimization=zero))

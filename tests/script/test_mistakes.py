@@ -45,6 +45,7 @@ FIXES = {
     "gather_at_stage_2": "take engine.module.state_dict()",
     "hpz_without_optimizer": "remove zero_hpz_partition_size",
     "optimizer_of_bare_model": "pass what deepspeed.initialize",
+    "flag_for_a_section": "the kind of value that is asked for",
     "model_alone": "saved without save_only_model",
     "best_model_alone": "leave out save_only_model or load_best_model_at_end",
     "other_stage": "resume at the stage that saved it",

@@ -22,6 +22,14 @@ CAUSES = [
         needs_stage_3=False,
     ),
     Cause(
+        r"^ValidationError: \d+ validation errors? for DeepSpeed\w*Config",
+        "",
+        "the DeepSpeed config has a key that this release does not know, or a value of the wrong "
+        "kind; the error lists them",
+        f"remove each such key, or give it the kind of value that is asked for; {OR_A_LIBRARY}",
+        needs_stage_3=False,
+    ),
+    Cause(
         r"DeepSpeed config values that mismatch TrainingArguments",
         "",
         "the DeepSpeed config, or the mixed_precision of accelerate's YAML, gives other values "

@@ -13,6 +13,7 @@ from packaging.version import Version
 from pytest_zero3.frames import is_users
 from pytest_zero3.output.status import Status
 from pytest_zero3.output.text import plural
+from pytest_zero3.script.advice.cause import OR_A_LIBRARY
 from pytest_zero3.script.advice.saves import NOT_THE_SCRIPT, OUT_OF_STEP
 from pytest_zero3.script.diagnosis import ALSO_WITHOUT_ZERO, is_in_set_up
 from pytest_zero3.script.later import releases_after
@@ -50,7 +51,7 @@ def is_open(run: ScriptRun, is_other: bool = False) -> bool:
     """
     launch, failure = run.launch, run.verdict.failure
     if failure and is_in_set_up(failure):
-        return not failure.is_explained
+        return not failure.is_explained or OR_A_LIBRARY in failure.cause
     if failure and failure.excuse == ALSO_WITHOUT_ZERO:
         return not (is_other or _is_scripts_own(failure.stack))
     if run.verdict.status != Status.FAULT or run.has_known_bug:
