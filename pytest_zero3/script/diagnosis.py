@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -110,7 +111,7 @@ def _is_in_glue(failure: Failure) -> bool:
     return any(
         not is_users(file)
         and not _PASSES_ON.search(file)
-        and "deepspeed" in f"{name} {line}".lower()
+        and "deepspeed" in f"{name} {line} {os.path.basename(file)}".lower()
         for file, _, name, line in failure.stack[-2:]
     )
 

@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from pytest_zero3.configs import pasted
 from pytest_zero3.script import versions
-from pytest_zero3.script.limits import CORE, FLOORS, UNUSABLE
+from pytest_zero3.script.limits import CORE, FIRST, FLOORS, UNUSABLE
 from pytest_zero3.script.needs import FRAMEWORKS
 from pytest_zero3.stacks import index
 
@@ -77,3 +77,11 @@ def _with_new_names(name: str, used: Version) -> list[str]:
     """The next release that may have more names and arguments."""
     grows = any(each.name == name and used in each.specifier for each in _GROW_IN_PATCHES)
     return _release_after(name, used if grows else Version(f"{used.major}.{used.minor + 1}.dev0"))
+
+
+def releases_before(name: str, version: Version, count: int) -> list[str]:
+    """The nearest first, of those that run here."""
+    oldest = FLOORS[name].first if name in FLOORS else Version(FIRST.get(name, "0"))
+    final = index.final_releases(name, datetime.date.max)
+    earlier = [each for each in final if oldest <= each < version]
+    return [str(each) for each in reversed(earlier[-count:])]

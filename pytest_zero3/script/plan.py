@@ -12,6 +12,8 @@ from typing import Any
 USAGE_STATUS = 2
 #: The file by which a folder is a checkpoint of Trainer.
 TRAINER_STATE = "trainer_state.json"
+#: The trait of a run in which a Llama stood in for a model that has code of its own.
+WITHOUT_OWN_CODE = "without_own_code"
 #: Begins the adaptation that says that the step limit cut a script's own loop short.
 LOADER_ENDS = "a DataLoader ends after"
 

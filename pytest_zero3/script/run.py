@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from pytest_zero3 import libraries
 from pytest_zero3.frameworks.engines import EngineFacts, mismatch
+from pytest_zero3.output.status import Status
 from pytest_zero3.output.text import plural
 from pytest_zero3.script import diagnosis, ending, first_run, gradients, limits, loaded
 from pytest_zero3.script.advice import known
@@ -20,7 +21,7 @@ from pytest_zero3.script.advice.situation import Situation
 from pytest_zero3.script.launch import Launch
 from pytest_zero3.script.needs import FRAMEWORKS
 from pytest_zero3.script.options import Options
-from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.plan import WITHOUT_OWN_CODE, Plan
 from pytest_zero3.script.result import LaunchResult, RankResult
 from pytest_zero3.script.safety.guard import Guard
 from pytest_zero3.script.safety.ledger import Ledger
@@ -112,7 +113,7 @@ class ScriptRun:
     def title(self) -> str:
         stage = "" if self.stage is None else f"stage {self.stage}, "
         label = f"{self.script.label}, " if self.script.label else ""
-        return label + stage + plural(len(self.job.ranks), "rank")
+        return label + stage + plural(self.world.size, "rank")
 
 
 @contextlib.contextmanager
@@ -297,6 +298,10 @@ def _conclude(
     if script.has_control and has_only_diverged(saved) and not (failure or bugs or saved_before):
         evidence = replace(evidence, diverges=has_only_diverged(control(made, True).saved))
     verdict = decide(evidence)
+    if verdict.status == Status.SOUND and WITHOUT_OWN_CODE in situation.traits:
+        verdict = replace(
+            verdict, summary=f"{verdict.summary}, but the model's own code did not run"
+        )
 
     ranks = tuple(
         RankResult(each.rank, ending.returncode(each), each.text("stdout"), each.text("stderr"))

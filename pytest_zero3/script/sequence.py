@@ -23,7 +23,7 @@ from pytest_zero3.world.launcher import Launcher
 from pytest_zero3.world.rank_output import RankOutput
 
 #: The start of a word, or of an option's value, that names a checkpoint of Trainer.
-_CHECKPOINT = re.compile(r"^(--[\w-]+=)?((?:[^=]*/)?checkpoint-\w+)")
+_CHECKPOINT = re.compile(r"^(--[\w-]+=)?((?:[^=]*/)?checkpoint-(?:\d+|x+))(?![^/])")
 _PREPARED = Verdict(Status.NO_VERDICT, "it only prepared for another command")
 _UNLOADABLE = "a later command cannot load what was saved"
 _STEP = re.compile(r"(?<=/)global_step\d+")
@@ -141,6 +141,8 @@ def _as_one(runs: Sequence[ScriptRun], notes: Sequence[str]) -> ScriptRun:
     )
     paths = {path for run in runs for path in run.made}
     made = sorted(path for path in paths if paths.isdisjoint(path.parents))
+    if deciding.script.launch.is_helper and (with_zero := [*filter(_had_zero, runs)]):
+        deciding = replace(deciding, stage=with_zero[-1].stage)
     return replace(deciding, launch=launch, made=made, failure=runs[-1].failure, commands=len(runs))
 
 

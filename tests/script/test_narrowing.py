@@ -280,3 +280,18 @@ engine(input_ids=(ids := torch.arange(4, 9)[None]), labels=ids)
     words = "--tiny", "--versions=versions.txt", "--checks-itself", "--narrow=900", "train.py"
     _, text = run(tmp_path, *words, script=script, HF_HUB_OFFLINE="1")
     assert "it lies in AdaLoraModel.forward and gather_params_ctx" in text
+
+
+@nightly
+def test_a_crash_that_no_release_mends_is_traced_to_the_one_that_brought_it(tmp_path):
+    (tmp_path / "versions.txt").write_text("lightning 2.2.0")
+    script = """
+        import lightning, torch
+        from lightning.pytorch.demos.boring_classes import BoringModel
+        loader = torch.utils.data.DataLoader(torch.randn(8, 2, 32), batch_size=None)
+        lightning.Trainer(strategy="deepspeed_stage_2").fit(BoringModel(), loader)
+    """
+    words = "--tiny", "--versions=versions.txt", "--narrow=900", "train.py"
+    _, text = run(tmp_path, *words, script=script)
+    assert "is the last release without it" in text
+    assert "it lies in DeepSpeedStrategy._auto_select_batch_size" in text

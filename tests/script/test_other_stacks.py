@@ -420,6 +420,7 @@ def test_a_llama_stands_in_for_remote_code(tmp_path, args):
     script += "assert model.config.vocab_size > len(words) + 2"
     status, text = on(tmp_path, "transformers 4.44.2", script, *args)
     assert (status, "whose own code cannot be had" in text) == (0, True)
+    assert text.endswith(", but the model's own code did not run\n")
 
 
 SWIFT = "swift sft --model Qwen/Qwen2-7B-Instruct --deepspeed zero3"

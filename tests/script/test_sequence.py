@@ -78,3 +78,17 @@ def test_each_stage_starts_with_nothing_of_the_last(tmp_path):
     assert shell(tmp_path, text, "--zero-stage=2,3", train=SAVE, see=see)[0] == 0
     folders = [name for name in os.listdir(tmp_path) if name.startswith("out")]
     assert sorted(folders) == ["out-zero2-ws2", "out-zero3-ws2"]
+
+
+@nightly
+def test_a_converter_gets_its_own_output_folder_and_a_fix_that_works(tmp_path):
+    convert = (
+        "python -m deepspeed.checkpoint.ds_to_universal --output_folder out/checkpoint-500_all"
+    )
+    convert += " --input_folder out/checkpoint-500/global_step500"
+    options = "--zero-stage=2", "--with=deepspeed==0.19.0"
+    status, said = shell(tmp_path, f"{TRAIN.format(2)}\n{convert}", *options, train=TRAINER)
+    assert (status, "give ds_to_universal --inject_missing_state" in said) == (1, True)
+    text = f"{TRAIN.format(2)}\n{convert} --inject_missing_state"
+    assert shell(tmp_path, text, *options, train=TRAINER)[0] == 0
+    assert (tmp_path / "out/checkpoint-500_all/zero").is_dir()

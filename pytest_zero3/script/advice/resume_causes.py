@@ -18,6 +18,13 @@ _OWN_STATE = Cause(
 
 CAUSES = [
     Cause(
+        r"Required universal_checkpoint_info state is missing",
+        "",
+        "ds_to_universal wants a record that only Megatron-DeepSpeed puts into a checkpoint",
+        "give ds_to_universal --inject_missing_state, which it has from deepspeed 0.14.5 on",
+        needs_stage_3=False,
+    ),
+    Cause(
         r"Can't find a valid checkpoint at",
         r" _load_best_model ",
         "load_best_model_at_end has DeepSpeed load the rank files in global_step*, and the best "

@@ -16,7 +16,7 @@ from pytest_zero3.output.text import plural
 from pytest_zero3.script.advice.cause import OR_A_LIBRARY
 from pytest_zero3.script.advice.saves import NOT_THE_SCRIPT, OUT_OF_STEP
 from pytest_zero3.script.diagnosis import ALSO_WITHOUT_ZERO, is_in_set_up
-from pytest_zero3.script.later import releases_after
+from pytest_zero3.script.later import releases_after, releases_before
 from pytest_zero3.script.launch import Launch
 from pytest_zero3.script.limits import CORE, UNUSABLE
 from pytest_zero3.script.narrowing import backports, search
@@ -36,6 +36,8 @@ _OF_MODELS = "/transformers/models/"
 _PACKAGES = {"swift": "ms-swift"}
 #: So many libraries are searched before the settings, whose trials need no build.
 _LIKELY = 2
+#: A fault that is still in the newest release is looked for in so many before the report's.
+_EARLIER = 12
 #: Others depend on these, so that a run without them often fails in another way.
 _ENTANGLED = {
     *("bf16", "fp16", "optimizer", "scheduler", "stage", "dtype", "torch_dtype"),
@@ -134,6 +136,8 @@ class _Narrowing:
         }
         self._misled: list[str] = []
         self._stack = run.verdict.failure.stack if run.verdict.failure else ()
+        #: A library, its last release without the fault, and whether the next one has it.
+        self._before: tuple[str, str, bool] | None = None
         self._mending: tuple[Backport, list[str]] | None = None
 
     def conclude(self) -> str:
@@ -143,6 +147,9 @@ class _Narrowing:
             self._misled += search.needed(list(self._measured), self._trials.with_true_sizes)
             libraries = sorted(self._later, key=lambda name: not self._is_misled(name))
             is_found = any(map(self._find_release, libraries[:_LIKELY]))
+            is_found = is_found or (
+                bool(self._stack) and any(map(self._find_earlier, libraries[:1]))
+            )
             for names in (self._chosen.keys() - _ENTANGLED, self._chosen.keys() & _ENTANGLED):
                 ordered = [name for name in self._chosen if name in names]
                 for name in search.needed(ordered, self._trials.without):
@@ -166,6 +173,24 @@ class _Narrowing:
             earlier = self._later[name][: self._later[name].index(good)]
             bad = [self._used[name], *(v for v in self._seen(name, Answer.SAME) if v in earlier)]
             backport = Backport(name, bad[-1], good)
+            self._mending = backport, backports.mending(self._trials, backport, self._stack)
+        return good
+
+    def _find_earlier(self, name: str) -> str | None:
+        """A crash that no later release mends may have come in shortly before the report."""
+        if self._later[name][-1:] != self._seen(name, Answer.SAME)[-1:]:
+            return None
+        earlier, trial = list[str](), partial(self._trials.with_release, name)
+        with contextlib.suppress(NetworkError):
+            earlier = releases_before(name, Version(self._used[name]), _EARLIER)
+        if good := search.first_good(earlier, trial):
+            nearer = [self._used[name], *earlier[: earlier.index(good)]]
+            known = self._trials.outcomes
+            same = [
+                v for v in nearer[1:] if known.get((f"{name}=={v}", frozenset())) is Answer.SAME
+            ]
+            backport = Backport(name, [nearer[0], *same][-1], good)
+            self._before = name, good, backport.bad == nearer[-1]
             self._mending = backport, backports.mending(self._trials, backport, self._stack)
         return good
 
@@ -195,6 +220,13 @@ class _Narrowing:
                 sequels += [f"With {name} {good}: {in_short(behind)}"] if behind else []
                 sequels += behind.cause.splitlines() if behind else []
                 fixes.append(f"upgrade {name} to {good}{later}")
+        if self._before:
+            name, good, is_last = self._before
+            which = "the last release" if is_last else "an earlier release"
+            causes.append(
+                f"{name} {self._used[name]} has this fault, and {good} is {which} without it"
+            )
+            fixes.append(f"go back to {name} {good}")
         if self._mending and (functions := self._mending[1]):
             backport = self._mending[0]
             listed = " and ".join(each.partition(":")[2] for each in functions)

@@ -46,7 +46,7 @@ _PROGRESS = {"started", "engine", "stepped"}
 
 
 class Backport(NamedTuple):
-    """A library's release with the fault, and a later one from which it gets some functions."""
+    """A library's release with the fault, and one without, from which it gets some functions."""
 
     library: str
     bad: str
@@ -60,6 +60,8 @@ class Stop(Exception):
 def _signature(run: ScriptRun) -> object:
     if failure := run.verdict.failure:
         said = "" if failure.type == "Timeout" else failure.message.strip().partition("\n")[0]
+        # Ranks that race for a file fail now on one path, now on another.
+        said = said.partition(":")[0] if said.startswith("[Errno") else said
         return failure.type, _NOISE.sub("", said)
     sets = [each.findings for each in run.launch.loaded]
     sets += [each.findings for each in run.launch.saved]
@@ -141,8 +143,8 @@ def _miscalled(trial: ScriptRun, bad: Distribution, sources: Mapping[str, str]) 
     """The changed functions that could not start, as they were called in the later way."""
     failure = trial.verdict.failure
     if called := failure and failure.type == "TypeError" and _CALLED.match(failure.message):
-        for file, later in sources.items():
-            texts = [path.read_bytes() for path in (bad.site / file, Path(later))]
+        for file in sorted(sources.keys() & bad.files.keys()):
+            texts = [path.read_bytes() for path in (bad.site / file, Path(sources[file]))]
             if f"def {called[1].rpartition('.')[2]}(".encode() in texts[0]:
                 names = splice.changed(*map(ast.parse, texts)).keys() & {called[1]}
                 yield from (f"{file}:{name}" for name in names)
@@ -173,7 +175,7 @@ class Trials:
         self.forced: dict[str, Sequence[str]] = {}
         #: The functions that differ between a backport's two releases and have run, in that order.
         self.ran: dict[Backport, dict[str, None]] = defaultdict(dict)
-        self._stacks: dict[str, Environment] = {}
+        self._stacks: dict[str, tuple[Environment, Launch]] = {}
         self._backported: dict[tuple[Backport, frozenset[str]], Answer] = {}
 
     @property
@@ -191,15 +193,15 @@ class Trials:
     def with_release(self, name: str, version: str) -> Answer:
         return self._outcome(f"{name}=={version}", frozenset(), f"with {name} {version}")
 
-    def _stack_of(self, library: str, version: str) -> Environment:
-        stack = self._stacks.get(f"{library}=={version}", self._faulty.script.environment)
-        assert stack
-        return stack
+    def _stack_of(self, library: str, version: str) -> tuple[Environment, Launch]:
+        first = self._faulty.script
+        assert first.environment
+        return self._stacks.get(f"{library}=={version}", (first.environment, first.launch))
 
     def sides(self, backport: Backport) -> list[Distribution]:
         """The bad release and the good one, as earlier trials installed them."""
         library, *versions = backport
-        return [self._stack_of(library, each).installed[library] for each in versions]
+        return [self._stack_of(library, each)[0].installed[library] for each in versions]
 
     def with_backport(self, backport: Backport, names: Sequence[str]) -> Answer:
         if (key := (backport, frozenset(names))) not in self._backported:
@@ -208,11 +210,11 @@ class Trials:
             sources = {
                 file: str(good.site / file)
                 for file, digest in good.files.items()
-                if file.endswith(".py") and bad.files.get(file, digest) != digest
+                if file.endswith(".py") and bad.files.get(file) != digest
             }
-            stack = self._stack_of(backport.library, backport.bad)
+            stack, launch = self._stack_of(backport.library, backport.bad)
             script = replace(self._script(names), environment=stack, later_sources=sources)
-            run = self._run(replace(script, launch=self._launch_in(stack)))
+            run = self._run(replace(script, launch=launch))
             events = run.job.events()
             self.ran[backport] |= dict.fromkeys(e["name"] for e in events if e["kind"] == "ran")
             self.ran[backport] |= dict.fromkeys(_miscalled(run, bad, sources))
@@ -262,10 +264,10 @@ class Trials:
         script = self._script(names)
         try:
             if requirement and script.environment:
-                stack = self._over(script.environment, requirement, along)
-                script = replace(script, environment=stack, launch=self._launch_in(stack))
-        except Zero3Error:
-            self._say(f"  {label}: cannot be built")
+                stack, launch = self._over(script.environment, requirement, along)
+                script = replace(script, environment=stack, launch=launch)
+        except Zero3Error as error:
+            self._say(f"  {label}: cannot be built ({first_line(str(error))})")
             return Answer.UNKNOWN
         outcome = compare(self._faulty, run := self._run(script))
         if outcome is Answer.UNKNOWN and requirement and time.monotonic() < self._deadline:
@@ -300,9 +302,11 @@ class Trials:
             said += f" ({in_short(failure)})"
         self._say(f"  {label}: {said}")
 
-    def _over(self, base: Environment, requirement: str, along: Sequence[str]) -> Environment:
+    def _over(
+        self, base: Environment, requirement: str, along: Sequence[str]
+    ) -> tuple[Environment, Launch]:
         stack = self._builder.override(base, [*map(Override.parse, [requirement, *along])])
         self.forced[requirement] = [*stack.forced, *(each.partition("==")[0] for each in along)]
         # What was adapted for a release too old to run stays so, or two things would change.
-        self._stacks[requirement] = replace(stack, changes=base.changes)
+        self._stacks[requirement] = replace(stack, changes=base.changes), self._launch_in(stack)
         return self._stacks[requirement]

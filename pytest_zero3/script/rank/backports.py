@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import ast
+import sys
+from collections.abc import Mapping
 from functools import cache
+from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pytest_zero3 import patching
 from pytest_zero3.script.plan import Plan
@@ -19,7 +23,21 @@ def ran(name: str) -> None:
     tell({"kind": "ran", "name": name})
 
 
+class _NewModules:
+    """The last finder to be asked. It has the modules that only the later release has."""
+
+    def __init__(self, sources: Mapping[str, str]) -> None:
+        self._sources = sources
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        files = (name.replace(".", "/") + end for end in (".py", "/__init__.py"))
+        found = next(filter(None, map(self._sources.get, files)), None)
+        return spec_from_file_location(name, found) if found else None
+
+
 def install(plan: Plan) -> None:
+    sys.meta_path.append(cast("Any", _NewModules(plan.later_sources)))
+
     @patching.wrap("backports")
     def get_code(wrapped: Any, loader: Any, args: Any, kwargs: Any) -> Any:
         file = loader.path.rpartition("-packages/")[2]

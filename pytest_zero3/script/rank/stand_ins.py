@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_zero3 import patching
-from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.plan import WITHOUT_OWN_CODE, Plan
 from pytest_zero3.script.rank import images, real_sizes, token_ids
 from pytest_zero3.script.rank.journal import (
     MODEL_NAME,
@@ -25,6 +25,7 @@ from pytest_zero3.script.rank.journal import (
     reached,
     script_line,
     take_first,
+    tell,
 )
 from pytest_zero3.tiny.names import guess_type, is_reward_model, type_loaded_by
 from pytest_zero3.tiny.stand_in import StandIn
@@ -146,6 +147,8 @@ def _make(plan: Plan, name: str, own_kind: str | None, is_guess: bool) -> str:
     _made[str(folder)] = made
     if kind == "llama" and (is_guess or not own_kind):
         foreign_llamas.add(str(folder))
+    if not own_kind:
+        tell({"kind": "traits", "words": [WITHOUT_OWN_CODE]})
     token_ids.install()
     real_sizes.remember(name, None, config.to_dict())
     why = f", {'which' if own_kind else 'whose own code'} cannot be had; --model names another type"
