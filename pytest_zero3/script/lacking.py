@@ -22,6 +22,7 @@ _OPTIONAL = (
     *("torchvision", "timm", "qwen-vl-utils", "av", "decord", "num2words", "protobuf"),
     *("rouge-chinese", "datasets", "bitsandbytes", "qwen-omni-utils", "soundfile", "audioread"),
     *("msgspec", "json-repair", "badam", "galore-torch", "apollo-torch", "adam-mini"),
+    "requests",
 )
 #: By the name of the package, and by that of its module.
 _PACKAGES: dict[str, str] = {name: name for name in (*_LIBRARIES, *_OPTIONAL, *USUAL.values())}
@@ -34,7 +35,8 @@ _NAMED = re.compile(
 _PACKAGE = re.compile(r"-packages/(\w+)/")
 #: How a library refuses another's release, as transformers does with ``require_version``.
 _DEMANDED = re.compile(
-    r"(?:^|requires `)([\w-]+)((?:[<>=!]=?[\d.]+,?)+)(?:`| is required for a normal functioning)"
+    r"(?:^|requires `|pip install -U ')([\w-]+)((?:[<>=!]=?[\d.]+,?)+)"
+    r"(?:[`']| is required for a normal functioning)"
 )
 _OR_NEWER = re.compile(r"requires (NumPy) ([\d.]+) or newer")
 _UNKNOWN = re.compile(

@@ -131,17 +131,9 @@ def own_launcher(settings: Settings, keeps_tmp: bool) -> Iterator[Launcher]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def run_command(
-    launcher: Launcher,
-    script: Script,
-    stage: int | None,
-    size: int,
-    timeout: float,
-    output: RankOutput,
-) -> ScriptRun:
-    """Run it on ``size`` ranks. A ``stage`` replaces the one in the script's own config."""
-
-    world = World(stage, size, timeout)
+def run_command(launcher: Launcher, script: Script, world: World, output: RankOutput) -> ScriptRun:
+    """Run the launch itself, without the other commands of its shell script."""
+    stage, size, timeout = world
 
     def control(made: Sequence[Path], has_saved: bool) -> _Control:
         with out_of_the_way(made), _planned(launcher, script, 0) as plan:

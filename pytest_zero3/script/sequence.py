@@ -41,7 +41,7 @@ def run_script(
     """Run it on ``size`` ranks. A ``stage`` replaces the one in the script's own config."""
     main, world = script.launch, World(stage, size, timeout)
     if not (main.before or main.after):
-        return run_command(launcher, script, *world, output)
+        return run_command(launcher, script, world, output)
     (tmp := launcher.new_folder("commands") / "tmp").mkdir()
     runs: list[ScriptRun] = []
     notes = list(main.notes)
@@ -54,7 +54,7 @@ def run_script(
             continue
         ranks = size if launch.processes == main.processes else launch.size
         shape = World(None, 1, timeout) if launch.is_helper else world._replace(size=ranks)
-        run = run_command(launcher, step, *shape, output)
+        run = run_command(launcher, step, shape, output)
         if any(launch is each for each in main.before):
             notes += [f"passed over: {first_line(each)}" for each in [run.launch.failure] if each]
             unjudged = replace(run.launch, failure=None, saved=())

@@ -30,7 +30,7 @@ def test_a_value_of_the_wrong_type_is_passed_on(config):
         configs.fit_batch_for_init(config)
         configs.fit_groups(config)
         configs.fit_loss_scale(config)
-        configs.allow_plain_offload(config)
+        configs.wants_cpu_optimizer(config)
         configs.unpin(config)
     assert config["zero_optimization"] == (zero or {})
 

@@ -273,7 +273,9 @@ def test_a_function_that_the_mended_one_calls_in_a_new_way_is_taken_too(tmp_path
     script = f"""{ENGINE}
 import peft, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained("acme/llama-7b")
-adapter = peft.AdaLoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"])
+from transformers.integrations import HfDeepSpeedConfig
+kept = HfDeepSpeedConfig(dict(zero_optimization=dict(stage=3)))
+adapter = peft.AdaLoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], total_step=9)
 engine = build(peft.get_peft_model(model, adapter), stage3_param_persistence_threshold=0)
 engine(input_ids=(ids := torch.arange(4, 9)[None]), labels=ids)
 """

@@ -624,7 +624,7 @@ def test_a_package_that_an_error_asks_for_is_added(tmp_path):
     )
     script = "import accelerate\naccelerate.Accelerator()\nprint('it began')"
     _, text = on(tmp_path, "accelerate 1.1.1", script, "--config=z3.yaml")
-    assert ("so next is transformers" in text, "it began" in text) == (True, True)
+    assert "it began" in text.partition("it requires Transformers to be installed")[2]
 
 
 def test_a_known_bug_that_fails_an_import_under_zero_is_a_fault(tmp_path):

@@ -128,7 +128,8 @@ class _Narrowing:
             for name in filter(self._used.get, _suspects(run)):
                 self._later[name] = releases_after(name, Version(self._used[name]))
         events = (each for each in run.job.events() if each["kind"] == "chose")
-        is_explained = run.verdict.failure and run.verdict.failure.is_explained
+        failure = run.verdict.failure
+        is_explained = failure and failure.is_explained and not is_in_set_up(failure)
         self._chosen = {} if is_explained else {each["name"]: each for each in events}
         self._needed: list[Chose] = []
         self._measured = {
@@ -178,7 +179,7 @@ class _Narrowing:
 
     def _find_earlier(self, name: str) -> str | None:
         """A crash that no later release mends may have come in shortly before the report."""
-        if self._later[name][-1:] != self._seen(name, Answer.SAME)[-1:]:
+        if self._later[name] and not self._seen(name, Answer.SAME):
             return None
         earlier, trial = list[str](), partial(self._trials.with_release, name)
         with contextlib.suppress(NetworkError):

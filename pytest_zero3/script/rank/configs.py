@@ -134,11 +134,15 @@ def fit_loss_scale(config: Config) -> None:
         note("fp16 starts at a low loss scale")
 
 
-def allow_plain_offload(config: Config) -> None:
+def wants_cpu_optimizer(config: Config) -> bool:
     offloaded = _section(zero_part(config), "offload_optimizer").get("device", "none") != "none"
-    if (offloaded or zero_part(config).get("cpu_offload")) and config.get(_FORCE_CPU_ADAM, True):
-        config[_FORCE_CPU_ADAM] = False
-        note(f"{_FORCE_CPU_ADAM} false, as that optimizer needs a compiler")
+    offloaded = offloaded or bool(zero_part(config).get("cpu_offload"))
+    return offloaded and bool(config.get(_FORCE_CPU_ADAM, True))
+
+
+def allow_plain_offload(config: Config) -> None:
+    config[_FORCE_CPU_ADAM] = False
+    note(f"{_FORCE_CPU_ADAM} false, as that optimizer needs a compiler")
 
 
 def unpin(config: Config) -> None:

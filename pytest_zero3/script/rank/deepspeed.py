@@ -50,8 +50,11 @@ def install(plan: Plan, device: str) -> None:
                 configs.fit_loss_scale(config)
         if device == "cpu":
             configs.unpin(config)
-            if optimizers.may_be_for_offload(call.get("optimizer")):  # A GPU refuses any other.
+        if device == "cpu" and configs.wants_cpu_optimizer(config):
+            if optimizers.may_be_for_offload(call.get("optimizer")):
                 configs.allow_plain_offload(config)
+            else:  # A GPU refuses it too.
+                optimizers.name_for_refusal(call["optimizer"])
         return wrapped(**call)
 
     @patching.wrap("zero-init-config")

@@ -26,9 +26,7 @@ def _adamw(cls: type[Any], *args: Any, **kwargs: Any) -> Any:
     import torch
 
     optimizer = torch.optim.AdamW(**_settings(cls, args, kwargs))
-    vars(optimizer)[_REAL] = cls.__name__
-    if cls.__name__.startswith("DeepSpeedCPU") and not may_be_for_offload(optimizer):
-        optimizer.__class__ = _under_own_name(cls)  # The refusal names the class.
+    vars(optimizer)[_REAL] = cls
     return optimizer
 
 
@@ -36,7 +34,7 @@ def may_be_for_offload(optimizer: Any) -> bool:
     """Whether it is yet to be built, or stands for one that this DeepSpeed lets offload."""
     if not isinstance(optimizer, sys.modules["torch"].optim.Optimizer):
         return True
-    if not (name := vars(optimizer).get(_REAL, "")).startswith("DeepSpeedCPU"):
+    if not (name := vars(optimizer).get(_REAL, object).__name__).startswith("DeepSpeedCPU"):
         return False
     named = sys.modules["deepspeed"].DeepSpeedEngine._configure_optimizer.__code__.co_names
     return name in named or "DeepSpeedCPUAdam" not in named
@@ -51,6 +49,12 @@ def _under_own_name(cls: type[Any]) -> type:
 
     members = {"__init__": start, "__module__": cls.__module__}
     return type(cls.__name__, (torch.optim.AdamW,), members)
+
+
+def name_for_refusal(optimizer: Any) -> None:
+    """DeepSpeed's message tells the class."""
+    if real := vars(optimizer).get(_REAL):
+        optimizer.__class__ = _under_own_name(real)
 
 
 def install() -> None:
