@@ -88,8 +88,10 @@ class ScriptInWorlds:
     echo: bool = False
 
     def fingerprint(self) -> str:
-        named = (Path(word.rpartition("=")[2]) for word in self.posted.words[1:])
-        files = [*self.posted.python_files(Path.cwd()), *self.options.config.sources]
+        commands = self.posted.sequence
+        named = (each.folder / w.rpartition("=")[2] for each in commands for w in each.words[1:])
+        files = [file for each in commands for file in each.python_files(Path.cwd())]
+        files += self.options.config.sources
         files += [each for each in named if each.suffix in (".json", ".yaml", ".yml")]
         files += map(Path, self.options.data.values())
         return digest(__version__, self.posted, self.options, self.settings, _contents(files))

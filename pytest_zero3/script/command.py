@@ -73,6 +73,10 @@ class Command:
         return LAUNCHERS[self.launcher] if self.launcher else None
 
     @property
+    def sequence(self) -> tuple[Command, ...]:
+        return *self.before, self, *self.after
+
+    @property
     def module(self) -> str | None:
         """The module that is run in place of a script, as far as the words alone tell."""
         if self.is_module:

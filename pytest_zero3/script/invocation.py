@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import re
@@ -93,10 +94,11 @@ def _steps(
         exported = variables | line.variables | own
         script = _shell_script(words) if _is_shell(words) else []
         file = (cwd / folder / script[0]).resolve() if script else cwd
+        steps = iter([Command(tuple(words), exported, folder=folder)] if words else [])
         if os.path.isfile(file) and file not in callers:
-            yield from _steps_of(script, exported, cwd, folder, callers)
-        elif words:
-            yield Command(tuple(words), exported, folder=folder)
+            with contextlib.suppress(Zero3Error):  # Such as an installer, which is then listed.
+                steps = _steps_of(script, exported, cwd, folder, callers)
+        yield from steps
 
 
 def _chosen(name: str, steps: Iterator[Command], cwd: Path, tiny: bool) -> Command:

@@ -51,7 +51,7 @@ class Needs:
 
     @classmethod
     def of(cls, posted: Command, cwd: Path) -> Needs:
-        parts = [cls._of_one(each, cwd) for each in (*posted.before, posted, *posted.after)]
+        parts = [cls._of_one(each, cwd) for each in posted.sequence]
         modules = frozenset(name for each in parts for name in each.modules)
         return cls(modules, frozenset(name for each in parts for name in each.named))
 

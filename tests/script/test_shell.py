@@ -183,3 +183,12 @@ def test_a_script_runs_in_the_folder_that_cd_names_and_can_import_its_project(fo
     )
     status, text = run(folder, "--tiny", "cd kept && python train.py")
     assert (status, entries(text, "kept/out")[0][0]) == (0, "whole")
+
+
+def test_a_further_script_that_cannot_be_read_is_only_listed(folder):
+    (folder / "install.sh").write_text("#" * 100_001)
+    posted = parsed(folder, "./install.sh -b; torchrun train.py")
+    assert (posted.words, posted.notes[1].rpartition(": ")[2]) == (
+        ("torchrun", "train.py"),
+        "install.sh",
+    )

@@ -43,7 +43,8 @@ def install() -> None:
     @patching.wrap("end-texts")
     def get_logits_processor(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         processors = wrapped(*args, **kwargs)
-        ends = (args[0] if args else kwargs["generation_config"]).eos_token_id
+        config = args[0] if args else kwargs.get("generation_config")
+        ends = getattr(config, "eos_token_id", None)
         if ends is not None:
             # Sampling keeps only the likeliest tokens, so this comes before it.
             kinds = (type(each).__name__.endswith("Warper") for each in processors)
