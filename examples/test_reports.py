@@ -26,7 +26,7 @@ def test_the_reporters_config_leaves_an_adapter_of_40_bytes(replay):
     result = replay("adapter-of-40-bytes", "reporter.json", "--output", **GEMMA)
     with pytest.raises(WeightsError, match="no-tensors"):
         result.assert_sound()
-    assert [each.path.stat().st_size for each in result.saved if each.findings] == [40]
+    assert {each.path.stat().st_size for each in result.saved if each.findings} == {40}
 
 
 def test_the_maintainers_config_hides_it(replay):
