@@ -412,15 +412,20 @@ def test_zero_init_takes_a_batch_size_for_one_rank(tmp_path):
         assert on(tmp_path, f"deepspeed {version}", script, "--checks-itself")[0] == 0
 
 
-@pytest.mark.parametrize("args", [[], ["--model=/far/Baichuan2-7B=baichuan"]])
-def test_a_llama_stands_in_for_remote_code(tmp_path, args):
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        ([], "tells no model type, so llama is a guess"),
+        (["--model=/far/Baichuan2-7B=baichuan"], "is whole, but the model's own code did not run"),
+    ],
+)
+def test_a_llama_stands_in_for_remote_code(tmp_path, args, said):
     script = TRAINER.replace('"acme/llama-7b"', '"/far/Baichuan2-7B", trust_remote_code=True')
     # Its real vocabulary has chat markers of its own, which a framework would add to this one.
     script += "words = transformers.AutoTokenizer.from_pretrained('/far/Baichuan2-7B')\n"
     script += "assert model.config.vocab_size > len(words) + 2"
     status, text = on(tmp_path, "transformers 4.44.2", script, *args)
-    assert (status, "whose own code cannot be had" in text) == (0, True)
-    assert text.endswith(", but the model's own code did not run\n")
+    assert (status, said in text) == (0, True)
 
 
 SWIFT = "swift sft --model Qwen/Qwen2-7B-Instruct --deepspeed zero3"
