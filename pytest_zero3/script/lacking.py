@@ -38,7 +38,7 @@ _DEMANDED = re.compile(
     r"(?:^|requires `|pip install -U ')([\w-]+)((?:[<>=!]=?[\d.]+,?)+)"
     r"(?:[`']| is required for a normal functioning)"
 )
-_OR_NEWER = re.compile(r"requires (NumPy) ([\d.]+) or newer")
+_NEWER_NUMPY = re.compile(r"requires NumPy ([\d.]+) or newer")
 _UNKNOWN = re.compile(
     r"^ImportError: cannot import name '\w+' from '(\w+)|^ModuleNotFoundError: [\w ]+'(\w+)\."
     r"|^AttributeError: module '?(\w+)\S* has no attribute"
@@ -104,8 +104,8 @@ def requirements(
         demand = _DEMANDED.search(complaint.partition(": ")[2])
         if demand and (name := _PACKAGES.get(canonicalize_name(demand[1]))):
             wanted[name] = name + demand[2]
-        if demand := _OR_NEWER.search(complaint):
-            wanted[demand[1].lower()] = f"{demand[1].lower()}>={demand[2]}"
+        if demand := _NEWER_NUMPY.search(complaint):
+            wanted["numpy"] = f"numpy>={demand[1]}"
     # These are asked for one after another, and each would cost a run.
     names |= {"nltk", "rouge-chinese"} if "jieba" in names and "llamafactory" in used else set()
     if names & {"torchvision", "qwen-vl-utils"} and "ms-swift" in used:

@@ -66,7 +66,7 @@ def _lines(folder: Path) -> Iterator[str]:
 def packages(*folders: Path) -> dict[str, str]:
     """By name, what their lists take from the index. The first mention counts."""
     found: dict[str, str] = {}
-    for line in (each for folder in folders for each in _lines(folder)):
+    for line in (each for folder in dict.fromkeys(folders) for each in _lines(folder)):
         with contextlib.suppress(InvalidRequirement):  # As an option of pip's is.
             wanted = Requirement(line)
             name = canonicalize_name(wanted.name)

@@ -136,7 +136,7 @@ class _Narrowing:
             e["name"]: e["source"] for e in run.job.events() if e["kind"] == "measured"
         }
         self._misled: list[str] = []
-        self._stack = run.verdict.failure.stack if run.verdict.failure else ()
+        self._stack = failure.stack if failure else ()
         #: A library, its last release without the fault, and whether the next one has it.
         self._before: tuple[str, str, bool] | None = None
         self._mending: tuple[Backport, list[str]] | None = None
@@ -171,10 +171,7 @@ class _Narrowing:
     def _find_release(self, name: str) -> str | None:
         good = search.first_good(self._later[name], partial(self._trials.with_release, name))
         if good and not self._misled:
-            earlier = self._later[name][: self._later[name].index(good)]
-            bad = [self._used[name], *(v for v in self._seen(name, Answer.SAME) if v in earlier)]
-            backport = Backport(name, bad[-1], good)
-            self._mending = backport, backports.mending(self._trials, backport, self._stack)
+            self._find_functions(name, self._later[name], good)
         return good
 
     def _find_earlier(self, name: str) -> str | None:
@@ -185,21 +182,22 @@ class _Narrowing:
         with contextlib.suppress(NetworkError):
             earlier = releases_before(name, Version(self._used[name]), _EARLIER)
         if good := search.first_good(earlier, trial):
-            nearer = [self._used[name], *earlier[: earlier.index(good)]]
-            known = self._trials.outcomes
-            same = [
-                v for v in nearer[1:] if known.get((f"{name}=={v}", frozenset())) is Answer.SAME
-            ]
-            backport = Backport(name, [nearer[0], *same][-1], good)
-            self._before = name, good, backport.bad == nearer[-1]
-            self._mending = backport, backports.mending(self._trials, backport, self._stack)
+            bad = self._find_functions(name, earlier, good)
+            self._before = name, good, bad == [self._used[name], *earlier][earlier.index(good)]
         return good
 
-    def _seen(self, name: str, outcome: Answer) -> list[str]:
-        outcomes = self._trials.outcomes
-        return [
-            v for v in self._later[name] if outcomes.get((f"{name}=={v}", frozenset())) is outcome
-        ]
+    def _find_functions(self, name: str, releases: list[str], good: str) -> str:
+        """``releases`` lead away from the report's. Returns the bad one nearest to the good."""
+        nearer = releases[: releases.index(good)]
+        bad = [self._used[name], *self._seen(name, Answer.SAME, nearer)][-1]
+        backport = Backport(name, bad, good)
+        self._mending = backport, backports.mending(self._trials, backport, self._stack)
+        return bad
+
+    def _seen(self, name: str, outcome: Answer, among: list[str] | None = None) -> list[str]:
+        """Without ``among``, of the later releases."""
+        outcomes, releases = self._trials.outcomes, self._later[name] if among is None else among
+        return [v for v in releases if outcomes.get((f"{name}=={v}", frozenset())) is outcome]
 
     def _found(self) -> Iterator[str]:
         causes, fixes = [], []

@@ -106,9 +106,8 @@ def install() -> None:
             try:
                 return original(name, *args, **kwargs)
             except ModuleNotFoundError as error:
-                package, (caller, frame) = name.partition(".")[0], next(callers())
-                is_scripts = caller not in LIBRARIES and is_projects(frame.f_code.co_filename)
-                if error.name != package or package in LIBRARIES or not is_scripts:
+                package = name.partition(".")[0]
+                if error.name != package or package in LIBRARIES or not called_by_script():
                     raise
                 names = kwargs.get("fromlist") or (args[2] if args[2:] else None)
                 is_at_hand = package == _FLASH and names and flash.FUNCTIONS.keys() >= set(names)
