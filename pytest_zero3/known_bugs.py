@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 from packaging.version import Version
 
 from pytest_zero3 import libraries
+from pytest_zero3.compat import tomllib
 
 
 class Where(NamedTuple):
@@ -76,11 +76,6 @@ class KnownBug:
 @cache
 def records() -> dict[str, dict[str, Any]]:
     """The records of ``suite/known_bugs.toml``, by id."""
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
     file = Path(__file__).with_name("suite") / "known_bugs.toml"
     return dict(tomllib.loads(file.read_text(encoding="utf-8"))["bugs"])
 

@@ -5,21 +5,16 @@ from __future__ import annotations
 import ast
 import contextlib
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from pytest_zero3.compat import tomllib
 from pytest_zero3.configs import pasted
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.script.limits import UNUSABLE
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 _AFTER_REQUIREMENT = re.compile(r"(?:^|\s)(?:#|--|\\$).*")
 

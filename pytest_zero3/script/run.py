@@ -27,7 +27,7 @@ from pytest_zero3.script.safety.guard import Guard
 from pytest_zero3.script.safety.ledger import Ledger
 from pytest_zero3.script.saved import SavedWeights, check_saved
 from pytest_zero3.script.verdict import Evidence, Verdict, decide, has_only_diverged
-from pytest_zero3.script.written import Writes, move_aside, out_of_the_way
+from pytest_zero3.script.written import Writes, move_aside, out_of_the_way, world_suffix
 from pytest_zero3.settings import Settings
 from pytest_zero3.world.launcher import Launcher
 from pytest_zero3.world.messages import EngineBuilt, ScriptOrder
@@ -262,7 +262,7 @@ def _conclude(
     situation, kinds = _situation(script, plan, job), {event["kind"] for event in job.events()}
     writes, moved = Writes(plan), {}
     if script.outputs == "rename":
-        moved = writes.set_aside(f"-zero{situation.stage}-ws{situation.size}")
+        moved = writes.set_aside(world_suffix(situation.stage, situation.size))
     elif script.outputs == "discard":
         moved = writes.set_aside("", Path(plan.tmp).parent)
     saved = (*saved_before, *check_saved(writes, situation))

@@ -17,8 +17,9 @@ from pytest_zero3.script.diagnosis import NOTHING_SAVED
 from pytest_zero3.script.ending import BEFORE_ZERO
 from pytest_zero3.script.launch import Launch
 from pytest_zero3.script.run import Script, ScriptRun, World, discard, run_command
+from pytest_zero3.script.safety.ledger import outermost
 from pytest_zero3.script.verdict import Verdict
-from pytest_zero3.script.written import move_aside
+from pytest_zero3.script.written import move_aside, world_suffix
 from pytest_zero3.world.launcher import Launcher
 from pytest_zero3.world.rank_output import RankOutput
 
@@ -139,8 +140,7 @@ def _as_one(runs: Sequence[ScriptRun], notes: Sequence[str]) -> ScriptRun:
         gradients=checked,
         _verdict=deciding.verdict,
     )
-    paths = {path for run in runs for path in run.made}
-    made = sorted(path for path in paths if paths.isdisjoint(path.parents))
+    made = outermost(path for run in runs for path in run.made)
     if deciding.script.launch.is_helper and (with_zero := [*filter(_had_zero, runs)]):
         deciding = replace(deciding, stage=with_zero[-1].stage)
     return replace(deciding, launch=launch, made=made, failure=runs[-1].failure, commands=len(runs))
@@ -151,7 +151,7 @@ def _set_aside(launcher: Launcher, run: ScriptRun) -> ScriptRun:
         discard(launcher, run.made)
     if run.script.outputs != "rename":
         return run
-    suffix = f"-zero{run.world.stage or run.stage}-ws{run.world.size}"
+    suffix = world_suffix(run.world.stage or run.stage, run.world.size)
     return replace(
         run, moved={each: move_aside(each, suffix) for each in run.made if each.is_dir()}
     )

@@ -60,6 +60,11 @@ def _write_of(path: Path, writes: Mapping[Path, Write]) -> Write | None:
     return min(parts or above, key=lambda write: write.rank, default=None)
 
 
+def world_suffix(stage: int | None, size: int) -> str:
+    """What is added to the name of an output folder, where the script runs in several worlds."""
+    return f"-zero{stage}-ws{size}"
+
+
 def move_aside(folder: Path, suffix: str, into: Path | None = None) -> Path:
     """Give a folder a new name that nothing has, and return that."""
     name = f"{folder.name}{suffix}"

@@ -6,7 +6,6 @@ import datetime
 import difflib
 import os
 import re
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +14,9 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from pytest_zero3.compat import tomllib
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.stacks.spec import INSTALLED, Pin, Stack
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 FORMAT_VERSION = 1
 _STACK_KEYS = ("description", "date", "select", "python", "pins")

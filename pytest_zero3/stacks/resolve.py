@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import re
-import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,17 +11,13 @@ from functools import partial
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from pytest_zero3.compat import tomllib
 from pytest_zero3.stacks import index, uv
 from pytest_zero3.stacks.cache import Cache
 from pytest_zero3.stacks.distributions import PLUGIN, Distribution, applicable, closure, unmet
 from pytest_zero3.stacks.interpreter import Interpreter
 from pytest_zero3.stacks.layout import PACKAGE
 from pytest_zero3.stacks.spec import BUILT_FOR_ONE_TORCH, BuildError, NetworkError, Pin, Stack
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 #: These run the tests, so they keep the installed versions whatever the date.
 _TOOLS = ("pytest", "hypothesis")

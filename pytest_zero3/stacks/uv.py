@@ -6,16 +6,11 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
+from pytest_zero3.compat import tomllib
 from pytest_zero3.stacks.spec import BuildError, NetworkError
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 #: Old deepspeed does not build with the first. The others would aim uv at the wrong environment,
 #: or change a resolution behind the back of the cache.

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.script.safety.ledger import Ledger, is_download
+from pytest_zero3.script.safety.ledger import Ledger, is_download, outermost
 from pytest_zero3.weights.discover import SUFFIXES
 
 _CACHE_FOLDER = re.compile(r"\.cache|__pycache__|\.triton|\.nv|\.locks|fontconfig|torchinductor_.*")
@@ -113,14 +113,12 @@ class Guard:
 
     def made(self, weights: Collection[Path]) -> list[Path]:
         """The outermost paths that the run wrote: in its folder, or on the way to ``weights``."""
-        paths = set(self._ledger.paths())
-        return sorted(
+        return [
             path
-            for path in paths
-            if paths.isdisjoint(path.parents) and os.path.lexists(path)
+            for path in filter(os.path.lexists, outermost(self._ledger.paths()))
             if any(each.is_relative_to(path) for each in weights) or self._cwd in path.parents
             if not (self.is_cache(path) or self.is_cache(path / "_") or is_download(path / "_"))
-        )
+        ]
 
     def stamp(self) -> None:
         """Once the run is over, mark its files, which a later tiny run may load or replace."""

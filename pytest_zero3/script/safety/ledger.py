@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 #: The nanoseconds of the modification time that a tiny run gives its files, by which later runs
@@ -19,6 +20,12 @@ _HUB_FOLDER = re.compile(r"(models|datasets|spaces)--.+")
 def is_download(path: Path) -> bool:
     """Whether it lies in a cache of Hub repositories."""
     return any(map(_HUB_FOLDER.fullmatch, path.parent.parts))
+
+
+def outermost(paths: Iterable[Path]) -> list[Path]:
+    """Those that lie in none of the others, in order."""
+    given = set(paths)
+    return sorted(path for path in given if given.isdisjoint(path.parents))
 
 
 class Ledger:
