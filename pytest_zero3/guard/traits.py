@@ -100,6 +100,9 @@ TRAITS: dict[str, Callable[[Run], object]] = {
         run.engine.bfloat16_enabled()
         and section(run.config, "data_types").get("grad_accum_dtype") == "fp32"
     ),
+    "clipping_without_fp16": lambda run: (
+        run.engine.gradient_clipping() and not run.engine.fp16_enabled()
+    ),
     "scattered": lambda run: run.zero.get("contiguous_gradients") is False,
     "python_writer": lambda run: (
         section(run.config, "checkpoint", "writer").get("type") == "python"

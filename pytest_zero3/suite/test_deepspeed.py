@@ -192,6 +192,20 @@ def test_hpz_sees_loaded_weights(zero_world: ZeroWorld) -> None:
 
 
 @STAGE_3
+@needs("deepspeed>=0.10")
+def test_hpz_without_an_optimizer(zero_world: ZeroWorld) -> None:
+    """A reference or a reward model gets such an engine, under the trained model's config."""
+    import deepspeed
+    import torch
+
+    model = torch.nn.Linear(7, 5).to(zero_world.device, torch.bfloat16)
+    wanted = model(batch := model.weight.new_ones(2, 7))
+    config = zero_world.config(zero_hpz_partition_size=zero_world.size, bf16={"enabled": True})
+    engine = deepspeed.initialize(model=model, config=config)[0]
+    torch.testing.assert_close(engine(batch), wanted)
+
+
+@STAGE_3
 @pytest.mark.parametrize("pads", [False, True], ids=["whole", "padded"])
 def test_a_gradient_can_be_set(zero_world: ZeroWorld, pads: bool) -> None:
     import deepspeed.utils

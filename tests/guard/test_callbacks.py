@@ -94,7 +94,7 @@ def test_the_traits_of_a_live_run(case):
     assert {"model:llama", "method:lora", "class:Trainer", "transformers"} <= found
     assert found.intersection(TRAITS) == {
         *("accumulation", "offload", "no_gather", "non_reentrant", "pretrained"),
-        *("peft", "modules_to_save", "frozen_adapter", "frozen"),
+        *("peft", "modules_to_save", "frozen_adapter", "frozen", "clipping_without_fp16"),
     }
 
 

@@ -108,6 +108,18 @@ def test_trials_take_two_ranks_where_those_show_the_fault(tmp_path, least, headi
 
 
 @nightly
+def test_an_error_of_a_file_is_the_same_fault_whichever_file_it_meets(tmp_path):
+    script = failing("False") + (
+        "import secrets\n"
+        "name = secrets.token_hex().translate(str.maketrans('0123456789', 'ghijklmnop'))\n"
+        "deepspeed.runtime.config.DeepSpeedConfigWriter().load_config(name if args.fancy else OK)"
+    ).replace("OK", "'ok.json'")
+    (tmp_path / "ok.json").write_text("{}")
+    _, text = run(tmp_path, "--tiny", "train.py", "--fancy", script=script)
+    assert "it needs fancy=True" in text
+
+
+@nightly
 def test_a_fault_that_does_not_come_again_blames_no_setting(tmp_path):
     (count := tmp_path / "runs.log").touch()
     script = failing("os.path.getsize('runs.log') <= 2").replace(

@@ -148,6 +148,9 @@ SILENT: dict[str, Callable[[dict[str, Any], str], bool]] = {
     "hpz-uses-stale-weights": lambda c, _: (
         c["zero_optimization"].get("zero_hpz_partition_size", 1) > 1
     ),
+    "only-fp16-is-clipped": lambda c, _: (
+        bool(c.get("gradient_clipping")) and not c.get("fp16", {}).get("enabled")
+    ),
     "prescaled-loss-divided-again": lambda c, by: _accumulates(c) and by == "transformers",
     "fp32-sums-train-nothing": lambda c, _: _sums_in_fp32(c),
     "fp32-sums-skip-a-reduction": lambda c, _: _sums_in_fp32(c),
@@ -179,6 +182,7 @@ MISTAKES: dict[str, tuple[str, Callable[[dict[str, Any]], bool]]] = {
         gradients.FIRST_LOST,
         lambda c: _is_loops_own(c) and _offloads(c),
     ),
+    "only-fp16-is-clipped": (gradients.NOT_CLIPPED, lambda _: True),
     "reused-layer-loses-a-gradient": (gradients.OVERWRITTEN, lambda _: True),
     "stage-3-applies-an-old-gradient": (gradients.OLD_GRADIENT, lambda _: True),
     "offload-applies-an-old-gradient": (f"^{gradients.OLD_GRADIENT}", _offloads),
