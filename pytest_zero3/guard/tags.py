@@ -41,7 +41,7 @@ class _OwnFiles:
 
     def load(self) -> _Outline:
         if not self.rank and self.folder.is_dir():
-            rank_files.require_readable(self.folder, os.listdir(self.folder), [])
+            rank_files.require_readable(self.folder, os.listdir(self.folder))
         if self.is_stage3 or not self.rank:
             name = rank_files.model_file_name(self.rank, self.is_stage3)
             self.model = self._load(name, self.faults)
@@ -63,7 +63,6 @@ class _OwnFiles:
     def _load(self, name: str, faults: list[Finding]) -> RankFile | None:
         try:
             file = RankFile.load(self.folder / name)
-            rank_files.require_readable(self.folder, [], [file])
             if "_optim_" in name and file.stated_world_size not in (0, self.size):
                 raise rank_files.mixed(self.folder, "world sizes")
             return file

@@ -95,6 +95,7 @@ def _recomputes_without_reentering(run: Run) -> bool:
 TRAITS: dict[str, Callable[[Run], object]] = {
     "accumulation": lambda run: run.engine.gradient_accumulation_steps() > 1,
     "offload": lambda run: section(run.zero, "offload_optimizer").get("device") in ("cpu", "nvme"),
+    "nvme": lambda run: section(run.zero, "offload_optimizer").get("device") == "nvme",
     "no_gather": lambda run: not run.engine.zero_gather_16bit_weights_on_model_save(),
     "fp32_sums": lambda run: (
         run.engine.bfloat16_enabled()

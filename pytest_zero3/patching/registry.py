@@ -83,6 +83,7 @@ _ARGUMENTS = "transformers.training_args:TrainingArguments.__post_init__"
 _CONFIG_DICT = "transformers.configuration_utils:PretrainedConfig.get_config_dict"
 _FROM_PRETRAINED = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
 _PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
+_SWAP = "deepspeed.runtime.swap_tensor"
 _OLD = "deepspeed<0.16.0.dev0"
 
 _DEEPSPEED = [
@@ -92,6 +93,17 @@ _DEEPSPEED = [
         ["deepspeed.comm.torch:build_shm_op"],
         "DeepSpeed would compile a shared-memory all-reduce on first use. gloo does the same job.",
         versions="deepspeed>=0.14.2",
+    ),
+    Patch(
+        "plain-swapping",
+        Scope.CPU_SHIM,
+        [
+            f"{_SWAP}.partitioned_param_swapper:AsyncPartitionedParameterSwapper.__init__",
+            f"{_SWAP}.partitioned_optimizer_swapper:PartitionedOptimizerSwapper.__init__",
+            f"{_SWAP}.pipelined_optimizer_swapper:PipelinedOptimizerSwapper.__init__",
+        ],
+        "NVMe offload would compile an op against libaio. Plain reads and writes do the same job.",
+        uses=_in(f"{_SWAP}.optimizer_utils", "MIN_AIO_BYTES AIO_ALIGNED_BYTES"),
     ),
     Patch(
         "wait-for-gathers",

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from pytest_zero3 import libraries
-from pytest_zero3.patching import old_deepspeed
+from pytest_zero3.patching import nvme, old_deepspeed
 from pytest_zero3.patching.apply import edit, is_switched_off, wrap
 
 #: The one shim that hides a bug which users have too, if their torch is this new.
@@ -31,6 +31,7 @@ def install(device: str) -> None:
     old_deepspeed.install(device)
     if device == "cpu":
         wrap("no-shared-memory-op")(lambda *_: None)
+        wrap("plain-swapping")(nvme.start_swapper)
         wrap("wait-for-gathers")(_wait_for_gathers)
         wrap("accelerate-ranks")(_accelerate_ranks)
         wrap("old-accelerate-type")(_old_accelerate_type)

@@ -19,6 +19,7 @@ from typing import IO, Any, Literal
 from pytest_zero3.weights.discover import SUFFIXES
 from pytest_zero3.weights.formats.rank_files import RANK_FILE
 from pytest_zero3.weights.formats.sharded import SHARD
+from pytest_zero3.weights.formats.swap_files import SWAPPED_WEIGHTS
 
 #: The most bytes of replaced and removed weights that one run sets aside.
 MOST_KEPT = 4 << 30
@@ -163,12 +164,17 @@ class SaveLog:
 
     def _copy(self, files: list[Path], fate: Fate, rank: int) -> None:
         folder, copies = files[0].parent, None
-        size = sum(file.stat().st_size for file in files)
+        swapped = [*folder.glob(SWAPPED_WEIGHTS)] if RANK_FILE.fullmatch(files[0].name) else []
+        size = sum(file.stat().st_size for file in (*files, *swapped))
         if self._kept_bytes + size <= MOST_KEPT:
             # An adapter is known by the name of its folder.
             copies = Path(tempfile.mkdtemp(prefix="kept-", dir=self._scratch), folder.name or "top")
             copies.mkdir()
-            for file in [*files, *(each for name in _DESCRIPTIONS for each in folder.glob(name))]:
+            described = (each for name in _DESCRIPTIONS for each in folder.glob(name))
+            for file in (*files, *swapped, *described):
                 with contextlib.suppress(FileNotFoundError):
-                    shutil.copyfile(file, copies / file.name)
+                    (copy := copies / file.relative_to(folder)).parent.mkdir(
+                        exist_ok=True, parents=True
+                    )
+                    shutil.copyfile(file, copy)
         self._add("kept", folder, files=files, copies=copies, fate=fate, rank=rank, size=size)

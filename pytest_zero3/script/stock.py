@@ -121,11 +121,12 @@ def _train(
     return weights, trainer.deepspeed.get_lr()[0]
 
 
-def _forget_hpz_group() -> None:
-    """A real resume is a new process. DeepSpeed refuses to make this group twice in one."""
-    from deepspeed.utils import groups
+def _as_a_new_process() -> None:
+    """A real resume is one. hpZ's group is made only once, and swap files go by parameter ids."""
+    import deepspeed
 
-    groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
+    deepspeed.utils.groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
+    deepspeed.zero.Init.param_id = 0
 
 
 def _distance(one: Any, other: Any) -> float:
@@ -140,7 +141,7 @@ def main() -> None:
     whole, rate = _train(kind, folder / kind, settings, None)
     assert _distance(whole[0], whole[_SAVE_AT]), "training did not change any weight"
     checkpoint = folder / kind / f"checkpoint-{_SAVE_AT}"
-    _forget_hpz_group()
+    _as_a_new_process()
     resumed, resumed_rate = _train(kind, folder / f"{kind}-resumed", settings, checkpoint)
     assert_same_weights(resumed[_SAVE_AT], whole[_SAVE_AT])
     assert math.isclose(rate, resumed_rate), (

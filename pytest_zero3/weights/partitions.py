@@ -7,7 +7,7 @@ equal stretch for each rank. Every function also takes an ordinary tensor.
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from pytest_zero3.errors import Zero3Error
 
@@ -56,15 +56,27 @@ def equal_regions(total: int, size: int) -> tuple[Region, ...]:
 
 def local_values(tensor: Any) -> Tensor:
     """What this rank holds. A partition may end in padding, which can be any value."""
-    values: Tensor = (tensor.ds_tensor if is_partitioned(tensor) else tensor).detach()
-    return values
+    if not is_partitioned(tensor):
+        return cast("Tensor", tensor.detach())
+    part, swapper = tensor.ds_tensor, getattr(tensor, "nvme_swapper", None)
+    if swapper and part.status.name != "AVAILABLE" and tensor.ds_id in swapper.id_to_path:
+        import torch
+
+        path = swapper.id_to_path[tensor.ds_id]
+        return torch.from_file(path, size=part.ds_numel, dtype=swapper.dtype, device="cpu")
+    return cast("Tensor", part.detach())
+
+
+def swap_name(attributes: object) -> str:
+    """The stem of a flat partition's swap file, by the attributes that were saved with it."""
+    return str(attributes.get("ds_id", "")) if isinstance(attributes, dict) else ""
 
 
 def own_region(name: str, parameter: Any) -> Region:
     """This rank's region of a partitioned parameter, whose values start `local_values`."""
     import torch.distributed as dist
 
-    _require_in_memory(name, parameter)
+    _require_readable(name, parameter)
     return region_of(parameter, dist.get_rank())
 
 
@@ -76,12 +88,12 @@ def region_of(parameter: Any, rank: int) -> Region:
     return regions(parameter)[rank if group is None else dist.get_group_rank(group, rank)]
 
 
-def _require_in_memory(name: str, parameter: Any) -> None:
-    part, size = parameter.ds_tensor, len(regions(parameter))
-    if part.numel() * size < parameter.ds_numel or hasattr(part, "ds_quant_scale"):
+def _require_readable(name: str, parameter: Any) -> None:
+    held = local_values(parameter).numel() * len(regions(parameter))
+    if held < parameter.ds_numel or hasattr(parameter.ds_tensor, "ds_quant_scale"):
         raise Zero3Error(
-            f"the partition of {name!r} is on NVMe or quantized, which cannot be read: "
-            "use offload_param on the CPU, and no quantized weights"
+            f"the partition of {name!r} is quantized or was freed, and cannot be read: "
+            "turn off ZeRO's quantized weights, and do not offload the engine's states"
         )
 
 
@@ -93,9 +105,9 @@ def gather(name: str, parameter: Any) -> Tensor:
     import torch
     import torch.distributed as dist
 
-    part, group = parameter.ds_tensor, group_of(parameter)
+    part, group = local_values(parameter), group_of(parameter)
     size = dist.get_world_size(group)
-    _require_in_memory(name, parameter)
+    _require_readable(name, parameter)
     if not parameter.ds_numel:
         return torch.empty(whole_shape(parameter), dtype=part.dtype, device="cpu")
     # As in "cpu:gloo,cuda:nccl". get_backend() has no answer for a group started without one.

@@ -31,6 +31,8 @@ class Stored:
     mapping: NDArray[Any] | None = None
     #: Whether it only stands for values in a file that is lost, or is left to another rank.
     is_hollow: bool = False
+    #: What had been set on the tensor when it was saved.
+    attributes: object = None
 
     @classmethod
     def of(cls, tensor: Tensor, *, is_mapped: bool = False) -> Stored:

@@ -28,3 +28,22 @@ def test_a_bug_of_large_gradients_and_both_its_fixes(tmp_path, dtype, bucket, st
     (tmp_path / "ds.json").write_text(json.dumps(config | {"zero_optimization": zero}))
     found, text = run(tmp_path, "--tiny", "--config=ds.json", "--stack=2025-10")
     assert (found, "remove communication_data_type" in text) == (status, bool(status))
+
+
+TOTALS = """
+import deepspeed, torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained("acme/llama-{}")
+config = dict(train_batch_size=2, zero_optimization=dict(stage=3))
+optimizer = torch.optim.AdamW(model.parameters())
+engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+share = engine.zero_max_reuse_distance() / sum(each.ds_numel for each in model.parameters())
+print("found", len(engine.optimizer.fp16_groups), f"{{min(share, 1):.1f}}")
+"""
+
+
+@pytest.mark.parametrize(
+    ("size", "found"), [("5b", "3 0.2"), pytest.param("0.5b", "1 1.0", marks=nightly)]
+)
+def test_a_twin_has_the_real_models_sub_groups_and_reuse_distance(tmp_path, size, found):
+    _, text = run(tmp_path, "--tiny", "HF_HUB_OFFLINE=1", "train.py", script=TOTALS.format(size))
+    assert f"found {found}" in text

@@ -5,8 +5,7 @@ import shutil
 import pytest
 import torch
 
-from pytest_zero3.errors import Zero3Error
-from pytest_zero3.weights import assert_same_weights, check_weights
+from pytest_zero3.weights import assert_same_weights
 from tests.weights.helpers import codes, only
 
 OPTIM = [f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in (0, 1)]
@@ -125,20 +124,6 @@ def test_a_universal_checkpoint_is_read(made, tmp_path, name):
     assert (only(folder).code, only(folder).keys) == ("partial-tensors", ("1.weight",))
     file.unlink()
     assert (only(folder).code, only(folder).path) == ("missing-file", str(file))
-
-
-def test_an_optimizer_on_nvme_has_no_verdict(made, tmp_path):
-    """An imitation: the real thing needs DeepSpeed's compiled I/O operators."""
-
-    def swap_out(content):
-        content["ds_config"]["zero_optimization"]["offload_optimizer"] = {"device": "nvme"}
-        content["optimizer_state_dict"]["fp32_flat_groups"] = [torch.empty(0)] * 2
-
-    tag = made.copy("stage3/global_step2", tmp_path)
-    for file in OPTIM:
-        edit(tag / file, swap_out)
-    with pytest.raises(Zero3Error, match="offloaded to NVMe"):
-        check_weights(tag)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ LOAD_WHOLE = "before the DeepSpeed config or TrainingArguments exist, and outsid
 
 #: How torch and the libraries complain of a tensor that has no elements and one dimension.
 _EMPTY = (
-    r"tensor [ab] \(0\)|Size\(\[0\]\)|(shape|size) '?\[0\]|(of|with) size 0|vec \(0\)|of 0 elements"
+    r"tensor [ab] \(0\)|Size\(\[0\]\)|(shape|size) '?\[0\]|(of|with) size 0(?!\.\d)"
+    r"|vec \(0\)|of 0 elements"
     r"|must be 2-D|must be a matrix, got 1-D|input\.numel\(\) == 0|\(\d+x0 |and 1x0\)|and 0x1\)"
     r"|weight should have at least|expected to be in range of \[-1, 0\]|fewer than 2 dimensions"
     r"|at least 2 dimensions|tensor of dimension 1"

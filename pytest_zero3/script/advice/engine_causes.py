@@ -137,7 +137,7 @@ _LIFE = [
     ),
     Cause(
         r"^(AttributeError|TypeError): .*NoneType",
-        r"\.grad\b[^\n]*\Z",
+        r"(?m)^(?!\S*/deepspeed/runtime/).*\.grad\b.*\Z",
         "ZeRO takes each gradient into its own partitions, and leaves parameter.grad as None",
         "read it with deepspeed.utils.safe_get_full_grad(parameter) on every rank, between "
         "backward and step",

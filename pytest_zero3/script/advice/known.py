@@ -29,6 +29,7 @@ _TRAINER_SAVE = r"\bsave_model\b"
 _CONVERTED = "zero_to_fp32"
 _LOADING = " from_pretrained  & !bare_init"
 _NEVER = "(?!)"
+_NVME = 'offload_optimizer": {[^}]*"nvme"'
 _FETCH = r'all_reduce_for_fetch_params": true'
 
 
@@ -54,6 +55,11 @@ SIGNS = {
     "all-reduce-fetch-crashes": _FETCH,
     "all-reduce-fetch-corrupts": _FETCH,
     "hpz-uses-stale-weights": _NEVER,  # See SILENT.
+    "nvme-resume-crashes": f"{_NVME} & reset_swap_buffers",
+    "nvme-resume-forgets-the-optimizer": _NVME,
+    "nvme-export-fails": f"{_NVME} & {_CONVERTED}",
+    "nvme-swaps-a-step-count": "pinned_buffers is not None",
+    "one-rank-saves-a-swap-buffer": 'offload_param": {[^}]*"nvme"',
     "mixed-dtypes-break-gather": "LoraConfig",
     "checkpointing-needs-a-gpu": "activation_checkpointing",
     "universal-conversion-of-sub-groups": "to_universal",

@@ -1,18 +1,21 @@
-"""Sizes a tiny run's communication buckets, so that gradients fill them as in the real run."""
+"""Sizes a tiny run's buckets and other limits, so that a twin fills them as the real model does."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
-from pytest_zero3.script.rank import configs
+from pytest_zero3.script.rank import configs, shards
 from pytest_zero3.script.rank.journal import note
-from pytest_zero3.script.rank.real_sizes import real_sizes, real_widths
+from pytest_zero3.script.rank.real_sizes import real_sizes, real_widths, usual_count
 from pytest_zero3.weights import partitions
 
 _REDUCE, _GATHER = "reduce_bucket_size", "allgather_bucket_size"
 #: DeepSpeed's default for both, which it would allocate in full.
 _USUAL = 500_000_000
+_GATHERED = "stage3_max_live_parameters", "stage3_max_reuse_distance"
+#: The default for those two, for sub_group_size and for max_in_cpu.
+_USUAL_TOTAL = 1_000_000_000
 _PREFETCH = "stage3_prefetch_bucket_size"
 _ROOMY = 1_000_000
 
@@ -28,6 +31,8 @@ def fit(zero: configs.Config, model: Any) -> None:
     # A bucket that holds the whole model behaves as any larger one does.
     most = max(_ROOMY, 2 * sum(tiny for _, tiny in sizes))
     given = {key: _size(zero.get(key)) for key in (_REDUCE, _GATHER)}
+    if widening and zero.get("stage") == 3:
+        _scale_totals(zero, model, elements)
     if widening and sizes and given[_REDUCE]:
         is_of_width = _REDUCE in configs.filled_in
         real = round(given[_REDUCE] * widening**2) if is_of_width else given[_REDUCE]
@@ -37,6 +42,35 @@ def fit(zero: configs.Config, model: Any) -> None:
     for key in (key for key, size in given.items() if size > most):
         zero[key] = most
         note(f"communication buckets of at most {most:,} elements, to spare memory")
+
+
+def _depth(model: Any, elements: dict[int, int]) -> float:
+    """How many times more parameters the real model has than a twin of its full width."""
+    named = ((each, vars(each).get("config")) for each in model.modules())
+    inner, config = next(pair for pair in named if hasattr(pair[1], "name_or_path"))
+    count = shards.real_count(inner, str(config.name_or_path)) or usual_count(inner) or 0
+    return max(1, count / sum(elements[id(each)] for each in inner.parameters()))
+
+
+def _scale_totals(zero: configs.Config, model: Any, elements: dict[int, int]) -> None:
+    """Stage 3 limits the elements of a sub-group, and of what it keeps gathered or off NVMe."""
+    depth, offload = _depth(model, elements), zero.get("offload_param")
+    trained = [each for each in model.parameters() if each.requires_grad]
+    limits = [(zero, key, list(model.parameters())) for key in _GATHERED]
+    limits.append((zero, "sub_group_size", trained))
+    if isinstance(offload, dict) and offload.get("device") == "nvme":
+        limits.append((offload, "max_in_cpu", trained))
+    changed = []
+    for section, key, counted in limits:
+        real = depth * sum(elements[id(each)] for each in counted)
+        tiny = sum(math.prod(partitions.whole_shape(each)) for each in counted)
+        limit = section.get(key, _USUAL_TOTAL)
+        has_alias = key.removeprefix("stage3_") in section.keys() - {key}
+        if isinstance(limit, int | float) and 0 < limit < real and not has_alias:
+            section[key] = math.ceil(limit * tiny / real)
+            changed.append(key)
+    if changed:
+        note(f"scaled to the same share of the model as in the real run: {', '.join(changed)}")
 
 
 def keep_own_fraction(zero: configs.Config) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from pytest_zero3 import patching
 from pytest_zero3.frameworks import engines
 from pytest_zero3.script.plan import Plan
-from pytest_zero3.script.rank import buckets, choices, configs, optimizers
+from pytest_zero3.script.rank import buckets, choices, configs, optimizers, swapping
 from pytest_zero3.script.rank.journal import called_by_script, callers, note
 from pytest_zero3.script.rank.real_sizes import real_sizes
 
@@ -44,6 +44,7 @@ def install(plan: Plan, device: str) -> None:
             configs.set_stage(plan, config)
         configs.fit_batch(config)
         configs.fit_groups(config)
+        swapping.fit(plan, config, device)
         if plan.tiny and call.get("model") is not None:
             buckets.fit(configs.zero_part(config), call["model"])
             if real_sizes(call["model"])[1]:
@@ -69,6 +70,7 @@ def install(plan: Plan, device: str) -> None:
                     kwargs[name] = configs.without_auto(config)
         for name in (each for each in names if isinstance(kwargs[each], dict)):
             configs.fit_groups(kwargs[name])
+            swapping.fit(plan, kwargs[name], device)
             buckets.keep_own_fraction(kwargs[name].get("zero_optimization") or {})
             if "auto" not in kwargs[name].values():
                 if next(callers())[0] != "deepspeed":  # An engine's config has our keys too.

@@ -62,6 +62,7 @@ def _is_plain(engine: Any) -> bool:
         or engine.dp_world_size != engine.world_size
         or zero.get("zero_quantized_gradients")
         or zero.get("zenflow") is not None
+        or getattr(engine.optimizer, "swap_optimizer", False)
     )
 
 

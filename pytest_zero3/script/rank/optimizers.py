@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+from functools import partial
 from typing import Any
 
 from pytest_zero3 import patching
@@ -27,7 +28,17 @@ def _adamw(cls: type[Any], *args: Any, **kwargs: Any) -> Any:
 
     optimizer = torch.optim.AdamW(**_settings(cls, args, kwargs))
     vars(optimizer)[_REAL] = cls
+    if cls.__name__.startswith("DeepSpeedCPU"):
+        optimizer.register_step_pre_hook(partial(_count_steps_as, torch.tensor))
+        optimizer.register_step_post_hook(partial(_count_steps_as, int))
     return optimizer
+
+
+def _count_steps_as(kind: Any, optimizer: Any, *_: object) -> None:
+    """The real one's count is no tensor. Old releases would swap one out to NVMe, and fail."""
+    for state in optimizer.state.values():
+        if "step" in state:
+            state["step"] = kind(float(state["step"]))
 
 
 def may_be_for_offload(optimizer: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import re
@@ -39,6 +40,11 @@ def remember(name: str, real: Values | None, small: Values) -> None:
     for key in (name, f"type:{small.get('model_type')}"):
         _configs.setdefault(key, (real, small))
         _named_widths.setdefault(key, width_in_name(name))
+
+
+def has_small_model() -> bool:
+    """Whether the script has asked for a model that got a twin or a stand-in."""
+    return bool(_configs)
 
 
 def has_real_config() -> bool:
@@ -101,6 +107,14 @@ def real_count(twin: Any, name: str) -> int | None:
     real, _ = _configs.get(name, (None, None))
     model = _on_meta(twin, real, real) if real else None
     return None if model is None else sum(each.numel() for each in model.parameters())
+
+
+def usual_count(twin: Any) -> int | None:
+    """The same for the default model of its type."""
+    with contextlib.suppress(Exception):  # Some configs have no defaults.
+        usual = type(twin.config)().to_dict()
+        return sum(each.numel() for each in _on_meta(twin, usual, usual).parameters())
+    return None
 
 
 def real_sizes(root: Any) -> RealSizes:

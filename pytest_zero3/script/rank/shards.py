@@ -23,7 +23,8 @@ def install() -> None:
     patching.wrap("real-shards")(_save)
 
 
-def _real_count(model: Any, name: str) -> int | None:
+def real_count(model: Any, name: str) -> int | None:
+    """The parameters in all layers of the real model, by its config or its name."""
     if name in stand_ins.folders:
         return count_in_name(Path(name).name)
     return real_sizes.real_count(model, name)
@@ -31,7 +32,7 @@ def _real_count(model: Any, name: str) -> int | None:
 
 def count_published(twin: Any, name: str) -> int:
     """In how many files to write a twin. The real weights are taken to have 16 bits."""
-    return min(math.ceil(2 * (_real_count(twin, name) or 1) / _PUBLISHED_SHARD), _MOST_SHARDS)
+    return min(math.ceil(2 * (real_count(twin, name) or 1) / _PUBLISHED_SHARD), _MOST_SHARDS)
 
 
 def publish(tensors: dict[str, Any], folder: Path, count: int) -> None:
@@ -55,7 +56,7 @@ def _save(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Any:
     from transformers.utils.hub import convert_file_size_to_int
 
     is_adapter = getattr(model, "_hf_peft_config_loaded", False)
-    if is_adapter or not (real := _real_count(model, str(model.config.name_or_path))):
+    if is_adapter or not (real := real_count(model, str(model.config.name_or_path))):
         return wrapped(*args, **kwargs)
     call = inspect.signature(wrapped).bind(*args, **kwargs)
     call.apply_defaults()

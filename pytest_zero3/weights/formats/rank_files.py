@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -110,8 +110,12 @@ def hollow_optimizer(path: Path, lengths: Sequence[int]) -> RankFile:
 
 def stage3_length(model: RankFile, size: int) -> int:
     """How many values each of ``size`` ranks holds of the trained parameters, with padding."""
-    groups = model.content.get("param_shapes") or []
-    return sum(-(-math.prod(shape) // size) for group in groups for shape in group.values())
+    return sum(partition_length(group, size) for group in model.content.get("param_shapes") or [])
+
+
+def partition_length(shapes: Mapping[str, Any], size: int) -> int:
+    """The same for one of the optimizer's sub-groups."""
+    return sum(-(-math.prod(shape) // size) for shape in shapes.values())
 
 
 def section(mapping: Any, *names: str) -> Mapping[str, Any]:
@@ -149,11 +153,10 @@ def load_tag(folder: Path, lost: list[Finding] | None = None) -> Tag:
     """Load every file. Given ``lost``, add to it those that are missing or damaged, and go on."""
     names = sorted(os.listdir(folder))
     matches = [match for name in names if (match := RANK_FILE.fullmatch(name))]
-    require_readable(folder, names, [])
+    require_readable(folder, names)
     files, broken = _load_all([folder / match[0] for match in matches])
     if broken and lost is None:
         raise Damaged(*broken)
-    require_readable(folder, [], files.values())
     size = _world_size(folder, files, [int(match["rank"]) for match in matches if match["rank"]])
     is_stage3 = any(m["rank"] and m["kind"] == "model" for m in matches) or any(
         "fp32_flat_groups" in file.optimizer for file in files.values()
@@ -191,19 +194,14 @@ def load_tag(folder: Path, lost: list[Finding] | None = None) -> Tag:
     )
 
 
-def require_readable(folder: Path, names: Sequence[str], files: Iterable[RankFile]) -> None:
-    """Refuse a tag whose file names or files show a layout that is not read."""
+def require_readable(folder: Path, names: Sequence[str]) -> None:
+    """Refuse a tag whose file names show a layout that is not read."""
     if any(re.match(r"layer_\d+.*model_states\.pt|expp_rank_", name) for name in names) or any(
         int(match["slice"]) for name in names if (match := RANK_FILE.fullmatch(name))
     ):
         raise refuse(
             folder,
             "tensor-, pipeline- and expert-parallel checkpoints are not read; check an export",
-        )
-    if "offloaded_tensors" in names or any(map(_is_on_nvme, files)):
-        raise refuse(
-            folder,
-            "its optimizer was offloaded to NVMe, whose swap files are not read; check an export",
         )
 
 
@@ -216,11 +214,6 @@ def _load_all(paths: list[Path]) -> tuple[dict[str, RankFile], list[Finding]]:
         except Damaged as damage:
             broken += damage.findings
     return files, broken
-
-
-def _is_on_nvme(file: RankFile) -> bool:
-    zero = section(file.content, "ds_config", "zero_optimization")
-    return zero.get("stage") == 3 and section(zero, "offload_optimizer").get("device") == "nvme"
 
 
 def _world_size(folder: Path, files: Mapping[str, RankFile], ranks: list[int]) -> int:

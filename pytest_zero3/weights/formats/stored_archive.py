@@ -70,10 +70,10 @@ def _tensor(
     return replace(view, shape=tuple(shape))
 
 
-def _with_attributes(build: Callable[..., Any], kind: Any, arguments: Any, _state: Any) -> Any:
+def _with_attributes(build: Callable[..., Any], kind: Any, arguments: Any, state: Any) -> Any:
     if kind != "torch.Tensor":
         raise _Unusual
-    return build(*arguments)
+    return replace(build(*arguments), attributes=state)
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {

@@ -19,8 +19,9 @@ from pytest_zero3.weights.base import Damaged, Parts, Piece, Spec, Weights, tie_
 from pytest_zero3.weights.findings import Finding, finding
 from pytest_zero3.weights.formats.files import damaged, describe_exception
 from pytest_zero3.weights.formats.rank_evidence import compare_copies, require_one_save
-from pytest_zero3.weights.formats.rank_files import RankFile, Tag, load_tag
+from pytest_zero3.weights.formats.rank_files import RankFile, Tag, load_tag, partition_length
 from pytest_zero3.weights.formats.state_dict import in_place
+from pytest_zero3.weights.formats.swap_files import is_swapped, read_swapped
 from pytest_zero3.weights.formats.universal import parameter_files, universal_parts
 from pytest_zero3.weights.names import without_wrappers
 from pytest_zero3.weights.stored import Stored
@@ -202,12 +203,21 @@ def _frozen(models: list[RankFile]) -> Parts:
     return parts
 
 
+def _flats(
+    file: RankFile, groups: list[Mapping[str, Any]], size: int
+) -> list[tuple[RankFile, Tensor | Stored]]:
+    """One rank's partition of each sub-group, with the file that holds it."""
+    flats = [(file, flat) for flat in file.optimizer["fp32_flat_groups"]]
+    for number, group in enumerate(groups if is_swapped(file) else ()):
+        length, flat = partition_length(group, size), flats[number][1]
+        if length and not Spec.of(flat).numel:
+            flats[number] = read_swapped(file, flat, length)
+    return flats
+
+
 def _stage3(groups: list[Mapping[str, Any]], optimizers: list[RankFile]) -> dict[str, _Spread]:
     """Locate stage-3 parameters. Each rank holds an equal, padded slice of each, in order."""
-    runs = [
-        _Concatenation([(file, flat) for flat in file.optimizer["fp32_flat_groups"]])
-        for file in optimizers
-    ]
+    runs = [_Concatenation(_flats(file, groups, len(optimizers))) for file in optimizers]
     dtype = next((run for run in runs if not run.files[0].is_hollow), runs[0]).dtype
     parts = {}
     start = 0
