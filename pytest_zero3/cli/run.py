@@ -172,8 +172,8 @@ def run(args: argparse.Namespace) -> int:
         report(summary := attempts.counted.summary)  # Narrowing may be interrupted.
         if attempts.counted is not attempts.last:
             print(f"\n{render.ending(summary)}", end="", flush=True)
-        is_other = bool(summary.posted and not summary.shared_error)
-        faulty = next((each for each in summary.runs if conclusion.is_open(each, is_other)), None)
+        is_posted = bool(summary.shared_error) if summary.posted else None
+        faulty = next((each for each in summary.runs if conclusion.is_open(each, is_posted)), None)
         if faulty and not args.tiny:
             console.say("with --tiny, such a fault is narrowed down to a release or a setting")
         elif faulty and args.narrow > 0:

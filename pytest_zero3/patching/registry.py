@@ -1023,6 +1023,12 @@ _PYTHON = [
         "Makes a log's folder, lets all ranks make one, and gives a stand-in any file of a model.",
     ),
     Patch(
+        "granted-inputs",
+        Scope.TINY,
+        [*_in("posixpath", "exists isdir isfile"), *_in("pathlib", "Path.exists Path.is_dir")],
+        "A script that insists on a model's or an adapter's files goes on to load their stand-in.",
+    ),
+    Patch(
         "unhashable-defaults",
         Scope.SCRIPT,
         ["dataclasses:_get_field"],

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.script import checkouts
+from pytest_zero3.script import checkouts, moved
 
 #: The programs that start a script, each with the package that it comes from.
 LAUNCHERS = {
@@ -124,6 +124,10 @@ def of_words(
     """With ``may_be_made``, an earlier command may yet write the script."""
     if not words:
         raise Zero3Error("name a script, as in: zero3 run --tiny --config ds.json train.py")
+    here, notes = moved.with_files_here(words, cwd)
+    if notes:
+        posted = of_words(here, variables, cwd, may_be_made=may_be_made)
+        return replace(posted, notes=(*notes, *posted.notes))
     if entry := checkouts.entry_for(words, cwd):
         posted = of_words(
             [entry[1] if word == entry[0] else word for word in words], variables, cwd

@@ -79,6 +79,12 @@ def unimportable(failure: Failure) -> str | None:
     return names[-1] if names and not _is_absent(failure) else None
 
 
+def importer(failure: Failure) -> set[str]:
+    """The installed package whose own line raised, if any."""
+    places = (_PACKAGE.search(frame[0]) for frame in failure.stack[-1:])
+    return {canonicalize_name(each[1]) for each in places if each}
+
+
 def _is_absent(failure: Failure) -> bool:
     return failure.type == "PackageNotFoundError" or is_import_error(failure.type, failure.message)
 

@@ -93,8 +93,9 @@ class Needs:
         installed = distributions.installed_here()
         installed.pop(distributions.PLUGIN, None)
         here = (name for name, each in installed.items() if self.modules & set(each.modules()))
-        of_torch = distributions.closure("torch", installed).keys() - {"torch"}  # It bounds them.
-        return {*self.named, *listed, *here} - of_torch
+        # Every stack has these two, which bound what they require.
+        shared = (distributions.closure(name, installed) for name in ("torch", "pytest"))
+        return {*self.named, *listed, *here} - (set[str]().union(*shared) - {"torch"})
 
 
 def _read(file: Path) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Collection, Iterable
 
@@ -46,6 +47,13 @@ _ACTIVE_SIZE = re.compile(r"(?<![a-z])a\d+(\.\d+)?b(?![a-z])")
 _BILLIONS = re.compile(r"(?<![a-z\d.])(?:(\d+)x)?(\d+(?:\.\d+)?)b\d?(?![a-z\d])", re.IGNORECASE)
 #: The usual width of a dense model, by the billions of parameters that it has at most.
 _WIDTHS = {0.8: 1024, 2.5: 2048, 3.9: 3072, 5: 2560, 11: 4096, 33: 5120, 200: 8192, 2000: 16384}
+#: The families that tie those weights up to so many billion parameters, unlike their types.
+_TIED = {
+    r"qwen-?1\.5": 0.5,
+    r"qwen-?[23]": 4,
+    r"llama-?3\.2": 3,
+    r"smollm|phi-4-mini": math.inf,
+}
 _FAMILY = re.compile(r"\b(\w+?)(?:For[A-Z]\w+|(?:LMHead)?Model|Config)\.from_pretrained\(")
 _USUAL = [
     ("ForCausalLM", "llama"),
@@ -90,6 +98,14 @@ def width_in_name(name: str) -> int | None:
     if not (found := _BILLIONS.search(name)) or _ACTIVE_SIZE.search(name.lower()):
         return None
     return next((width for most, width in _WIDTHS.items() if float(found[2]) <= most), None)
+
+
+def is_tied(name: str) -> bool:
+    """Whether it is one of the small releases that share the embeddings with the head."""
+    found = _BILLIONS.search(name)
+    billions = float(found[2]) if found else math.inf
+    family = (most for pattern, most in _TIED.items() if re.search(pattern, name.lower()))
+    return billions <= next(family, 0)
 
 
 def is_reward_model(name: str) -> bool:

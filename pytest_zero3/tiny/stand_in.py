@@ -85,6 +85,10 @@ class StandIn:
         if name := classes.get(self.config.model_type):
             self.config.architectures, self.config.num_labels = [name], 1
 
+    def tie(self) -> None:
+        for part in filter(None, [self.config, getattr(self.config, "text_config", None)]):
+            part.tie_word_embeddings = True
+
     def tokenizer(self, options: Mapping[str, Any], size: int = 0) -> Any:
         """``options`` are those of ``from_pretrained``. Unused tokens fill it up to ``size``."""
         made = tokenizer_with(self._markers, options, size)

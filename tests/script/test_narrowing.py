@@ -53,8 +53,8 @@ def test_every_needed_setting_is_found_and_no_other(causes, essential):
 
 @given(st.sets(st.sampled_from("abcdefghi"), min_size=1))
 def test_just_the_changes_that_mend_it_are_found(mending):
-    found = enough("abcdefghi", lambda names: LETTERS["g" if mending <= set(names) else "s"])
-    assert found == sorted(mending)
+    found = enough("abcdefghi", lambda names: LETTERS["g" if mending <= set(names) else "s"], 4)
+    assert found == sorted(mending) or min(len(found), len(mending)) > 4
 
 
 def test_a_group_whose_members_each_suffice_for_the_fault_names_none():

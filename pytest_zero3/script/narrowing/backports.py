@@ -38,7 +38,7 @@ def mending(trials: Trials, backport: Backport, stack: Sequence[Sequence[object]
         # A later function may call a changed one that did not run before.
         while names != (more := [*first, *(n for n in trials.ran[backport] if n not in ran)]):
             if trial(names := more) is Answer.GONE:
-                found = search.enough(names, trial)
+                found = search.enough(names, trial, _MOST_FUNCTIONS)
                 return found if len(found) <= _MOST_FUNCTIONS else []
     return []
 

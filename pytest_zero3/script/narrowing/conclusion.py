@@ -22,6 +22,7 @@ from pytest_zero3.script.limits import CORE, UNUSABLE
 from pytest_zero3.script.narrowing import backports, search
 from pytest_zero3.script.narrowing.search import Answer
 from pytest_zero3.script.narrowing.trials import Backport, Stop, Trials, in_short
+from pytest_zero3.script.plan import IN_MODEL
 from pytest_zero3.script.run import ScriptRun
 from pytest_zero3.script.written import out_of_the_way
 from pytest_zero3.stacks.cache import Cache
@@ -31,6 +32,7 @@ from pytest_zero3.weights.findings import has_error
 from pytest_zero3.world.launcher import Launcher
 from pytest_zero3.world.messages import Chose
 
+_UNTIE = "set tie_word_embeddings=False, and copy the embeddings into the head"
 _MODULE = re.compile(r"-packages/(\w+)/")
 _OF_MODELS = "/transformers/models/"
 _PACKAGES = {"swift": "ms-swift"}
@@ -45,17 +47,18 @@ _ENTANGLED = {
 }
 
 
-def is_open(run: ScriptRun, is_other: bool = False) -> bool:
+def is_open(run: ScriptRun, is_posted: bool | None = None) -> bool:
     """Whether it is a fault that neither a known bug nor a line of the script accounts for.
 
     A crash in setting DeepSpeed up is no verdict, nor is a library's at every stage, and yet their
-    causes are wanted. The latter's is not if it ``is_other`` than the error that the report shows.
+    causes are wanted. Where the report shows an error, the latter's is wanted only if it
+    ``is_posted``, and then so is that of the script's own crash.
     """
     launch, failure = run.launch, run.verdict.failure
     if failure and is_in_set_up(failure):
         return not failure.is_explained or OR_A_LIBRARY in failure.cause
     if failure and failure.excuse == ALSO_WITHOUT_ZERO:
-        return not (is_other or _is_scripts_own(failure.stack))
+        return not _is_scripts_own(failure.stack) if is_posted is None else is_posted
     if run.verdict.status != Status.FAULT or run.has_known_bug:
         return False
     if run.verdict.otherwise:
@@ -137,6 +140,8 @@ class _Narrowing:
         }
         self._misled: list[str] = []
         self._stack = failure.stack if failure else ()
+        #: No release is likely to mend such a crash.
+        self._is_own = bool(self._stack) and _is_scripts_own(self._stack)
         #: A library, its last release without the fault, and whether the next one has it.
         self._before: tuple[str, str, bool] | None = None
         self._mending: tuple[Backport, list[str]] | None = None
@@ -147,16 +152,15 @@ class _Narrowing:
         try:
             self._misled += search.needed(list(self._measured), self._trials.with_true_sizes)
             libraries = sorted(self._later, key=lambda name: not self._is_misled(name))
-            is_found = any(map(self._find_release, libraries[:_LIKELY]))
-            is_found = is_found or (
-                bool(self._stack) and any(map(self._find_earlier, libraries[:1]))
-            )
+            first = libraries[: 0 if self._is_own and not self._misled else _LIKELY]
+            is_found = any(map(self._find_release, first))
+            is_found = is_found or (bool(self._stack) and any(map(self._find_earlier, first[:1])))
             for names in (self._chosen.keys() - _ENTANGLED, self._chosen.keys() & _ENTANGLED):
                 ordered = [name for name in self._chosen if name in names]
                 for name in search.needed(ordered, self._trials.without):
                     self._needed.append(self._chosen[name])
             if not is_found:
-                any(map(self._find_release, libraries[_LIKELY:]))
+                any(map(self._find_release, libraries[len(first) :]))
         except Stop as stop:
             ending.append(str(stop))
         if not ((count := self._trials.count) or ending):
@@ -235,7 +239,8 @@ class _Narrowing:
         for each in self._needed:
             setting = f"{each['name']}={each['value']}" if each["value"] else each["name"]
             causes.append(f"it needs {setting} in {each['place']}")
-            fixes.append(f"leave out {each['name']}")
+            is_of_model = each["place"] == IN_MODEL
+            fixes.append(_UNTIE if is_of_model else f"leave out {each['name']}")
         if causes:
             yield "cause: " + ";\n         ".join(causes)
             yield "fix:   " + ", or ".join(fixes)

@@ -42,17 +42,23 @@ def first_good(releases: Sequence[str], trial: Callable[[str], Answer]) -> str |
 
 
 def enough(
-    names: Sequence[str], with_only: Callable[[Sequence[str]], Answer], kept: Sequence[str] = ()
+    names: Sequence[str],
+    with_only: Callable[[Sequence[str]], Answer],
+    most: int,
+    kept: Sequence[str] = (),
 ) -> list[str]:
-    """Of changes that remove the fault along with ``kept``, as few as still do."""
-    if len(names) == 1:
+    """Of changes that remove the fault along with ``kept``, as few as still do.
+
+    Once it is clear that those are more than ``most``, the search ends with too many.
+    """
+    if len(names) == 1 or most < 1:
         return [*names]
     first, second = names[: len(names) // 2], names[len(names) // 2 :]
     for half in (first, second):
         if with_only([*kept, *half]) is Answer.GONE:
-            return enough(half, with_only, kept)
-    found = enough(first, with_only, [*kept, *second])
-    return found + enough(second, with_only, [*kept, *found])
+            return enough(half, with_only, most, kept)
+    found = enough(first, with_only, most - 1, [*kept, *second])
+    return found + enough(second, with_only, most - len(found), [*kept, *found])
 
 
 def needed(names: Sequence[str], without: Callable[[Sequence[str]], Answer]) -> Iterator[str]:

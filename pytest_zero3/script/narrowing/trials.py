@@ -124,15 +124,17 @@ def compare(faulty: ScriptRun, trial: ScriptRun) -> Answer:
 
 
 def _companions(requirement: str, trial: ScriptRun) -> list[str]:
-    """The packages that a later release found too old, though it declares no such bound.
+    """The packages that are too old for a later release, though neither declares such a bound.
 
-    Each is given as of that release's day.
+    One lacks a name that the other imports. Each is given as of that release's day.
     """
     name = Requirement(requirement).name
     used = trial.script.environment.versions if trial.script.environment else {}
     said = lacking.complaints([trial])
     demanded = {Requirement(each).name for each in lacking.requirements(said, used, ())}
     too_old = lacking.outgrown(said) | lacking.too_old(said) | demanded
+    if name in lacking.too_old(said) and trial.verdict.failure:
+        too_old |= lacking.importer(trial.verdict.failure)
     too_old &= used.keys() - UNUSABLE - {name}
     day = index.earliest(Requirement(requirement)).date if too_old else None
     newest = {each: index.final_releases(each, day)[-1:] for each in too_old if day}

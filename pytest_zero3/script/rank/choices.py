@@ -6,15 +6,17 @@ A setting has one name wherever it shows: on the command line, in a dataclass or
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import inspect
 import re
+import sys
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
 from pytest_zero3 import patching
-from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.plan import IN_MODEL, Plan
 from pytest_zero3.script.rank.journal import tell
 
 #: What a run cannot do without, what a tiny run sets itself, and what only shapes the log.
@@ -31,6 +33,7 @@ _INPUT = re.compile(r"dir|path|file|name|token|key|_id$|data|model|template|chec
 _OFF = (None, 0, 1)
 _SHOWN = 60
 _IN_CONFIG = "the DeepSpeed config"
+_TIE = "tie_word_embeddings"
 
 _told: set[str] = set()
 
@@ -79,6 +82,18 @@ def in_config(plan: Plan, config: dict[str, Any]) -> None:
             is_fixed = is_off or name == "stage" or _FIXED.fullmatch(name)
             if not is_fixed and _leaves_out(plan, _IN_CONFIG, name, value):
                 del part[name]
+
+
+def in_model(plan: Plan, values: dict[str, Any]) -> dict[str, Any]:
+    """A model's config, untied if the plan leaves that out. Its type's default is asked for."""
+    classes = sys.modules["transformers"].CONFIG_MAPPING
+    is_tied = values.get(_TIE)
+    if is_tied is None and values.get("model_type") in classes:
+        with contextlib.suppress(Exception):  # Some configs have no defaults.
+            is_tied = getattr(classes[values["model_type"]](), _TIE)
+    if is_tied and _leaves_out(plan, IN_MODEL, _TIE, True):
+        return values | {_TIE: False}
+    return values
 
 
 def _defaults_of(instance: Any) -> dict[str, Any]:

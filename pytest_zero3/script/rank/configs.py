@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import copy
 import os
+from pathlib import Path
 from typing import Any
 
 from pytest_zero3.configs import deepspeed_json
+from pytest_zero3.script import moved
 from pytest_zero3.script.options import STOCK_MODEL
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.rank.journal import note
@@ -70,6 +72,9 @@ def adopt(plan: Plan, given: Any) -> Any:
             or (plan.config_file and os.path.samefile(given, plan.config_file))
         ):
             note(f"the script passes a config of its own, which overrides {plan.config_name}")
+    if is_path and (here := moved.found_here(str(given), Path())):
+        note(moved.sentence(given, here))
+        given = here
     if is_path or (isinstance(given, str | os.PathLike) and os.path.isfile(given)):
         config = deepspeed_json.read(given)
         if not deepspeed_json.deepspeed_reads_the_same(given, config):

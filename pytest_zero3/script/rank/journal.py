@@ -65,7 +65,7 @@ def change(settings: dict[str, Any], name: str, value: object) -> None:
 
 
 def lower(settings: dict[str, Any], name: str, most: int) -> None:
-    if isinstance(settings.get(name), int) and settings[name] > most:
+    if isinstance(settings.get(name), int | float) and settings[name] > most:
         change(settings, name, most)
 
 

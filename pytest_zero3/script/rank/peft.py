@@ -17,6 +17,8 @@ from pytest_zero3.script.rank.twins import is_tiny_output
 from pytest_zero3.unsharded import unsharded
 from pytest_zero3.weights import partitions
 
+#: Earlier releases read an adapter's file where they load it, so a stand-in has an empty one.
+_READS_APART = "peft>=0.5"
 #: The folder of each adapter that has a stand-in.
 _folders: dict[str, str] = {}
 
@@ -25,6 +27,8 @@ def adapter_for(plan: Plan, name: str, kwargs: dict[str, Any], model: Any = None
     """The adapter's own name if it can be had, and else a folder with the config of a LoRA."""
     if name not in _folders and stand_ins.cannot_be_had(name, kwargs):
         _folders[name] = tempfile.mkdtemp(prefix="adapter-", dir=plan.scratch)
+        if not libraries.satisfied(_READS_APART):
+            sys.modules["torch"].save({}, Path(_folders[name], "adapter_model.bin"))
         note(f"a random LoRA of the linear layers stands in for the adapter {name}")
     if name in _folders:
         layers = "all-linear" if libraries.satisfied("peft>=0.8") else ["q_proj", "v_proj"]
@@ -120,7 +124,7 @@ def install(plan: Plan) -> None:
     def load_adapter(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         call = inspect.signature(wrapped).bind(*args, **kwargs)
         model, given = call.args[:2]
-        if given is unread:
+        if given is unread or (_folders and not given and not libraries.satisfied(_READS_APART)):
             name = {key: each for key, each in call.arguments.items() if key == "adapter_name"}
             call.arguments["peft_model_state_dict"] = _random_adapter(model, name)
         return wrapped(*call.args, **call.kwargs)

@@ -27,7 +27,7 @@ from pytest_zero3.script.rank.journal import (
     take_first,
     tell,
 )
-from pytest_zero3.tiny.names import guess_type, is_reward_model, type_loaded_by
+from pytest_zero3.tiny.names import guess_type, is_reward_model, is_tied, type_loaded_by
 from pytest_zero3.tiny.stand_in import StandIn
 from pytest_zero3.unsharded import unsharded
 
@@ -130,6 +130,8 @@ def _make(plan: Plan, name: str, own_kind: str | None, is_guess: bool) -> str:
     config = (made := StandIn(kind, is_foreign=is_guess or not own_kind)).config
     if is_reward_model(name):
         made.add_score_head()
+    if is_tied(name):
+        made.tie()
     # Frameworks tell a model's family by the name of its folder.
     called = (own_kind and Path(name).name) or kind
     folder = Path(tempfile.mkdtemp(prefix="stand-in-", dir=plan.scratch), called)

@@ -19,7 +19,7 @@ from typing import Any
 from pytest_zero3 import libraries, patching
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.script.plan import Plan
-from pytest_zero3.script.rank import images, loads, real_sizes, shards, stand_ins
+from pytest_zero3.script.rank import choices, images, loads, real_sizes, shards, stand_ins
 from pytest_zero3.script.rank.journal import MODEL_NAME, note, take_first
 from pytest_zero3.script.safety.ledger import Ledger, is_download
 from pytest_zero3.tiny.shrink import shrink
@@ -52,6 +52,7 @@ def install(plan: Plan) -> None:
             real = None if is_tiny_output(plan, name, kwargs) else values
             values = shrink(real) if real else values
             real_sizes.remember(str(name), real, values)
+        values = choices.in_model(plan, values)
         if values and (values.get("thinker_config") or values).get("vision_config"):
             images.seeing.add(str(values.get("model_type")))
         if values and is_in_init():
