@@ -309,3 +309,35 @@ def test_a_crash_that_no_release_mends_is_traced_to_the_one_that_brought_it(tmp_
     _, text = run(tmp_path, *words, script=script)
     assert "is the last release without it" in text
     assert "it lies in DeepSpeedStrategy._auto_select_batch_size" in text
+
+
+@nightly
+@pytest.mark.parametrize("is_posted", [True, False])
+def test_a_scripts_own_crash_is_narrowed_down_if_it_is_the_reports(tmp_path, is_posted):
+    posted = "Traceback (most recent call last):\nAssertionError: the keys do not match"
+    (tmp_path / "report.txt").write_text(posted if is_posted else "")
+    script = f"""{ENGINE}
+import transformers
+build(model := transformers.AutoModelForCausalLM.from_pretrained("acme/Llama-3.2-1B"))
+assert len([*model.parameters()]) == len(model.state_dict()), "the keys do not match"
+"""
+    words = "--tiny", "--versions=report.txt", "train.py"
+    _, text = run(tmp_path, *words, script=script, HF_HUB_OFFLINE="1")
+    assert ("it needs tie_word_embeddings=True in the model's config" in text) == is_posted
+
+
+@nightly
+def test_a_library_that_imports_what_a_later_release_dropped_is_raised_with_it(tmp_path):
+    (tmp_path / "report.txt").write_text("transformers 4.38.2, trl 0.7.11, deepspeed 0.13.4")
+    script = """
+import torch, transformers, trl
+config = {"train_batch_size": "auto", "zero_optimization": {"stage": 2}}
+steps = dict(max_steps=1, logging_steps=1, save_steps=1)
+arguments = transformers.TrainingArguments("out", deepspeed=config, **steps)
+model = transformers.AutoModelForCausalLM.from_pretrained("acme/llama-7b")
+rows = [dict.fromkeys(["input_ids", "labels"], torch.arange(4, 20))] * 8
+transformers.Trainer(model, arguments, train_dataset=rows).train()
+"""
+    args = "--tiny", "--versions=report.txt", "--narrow=900", "HF_HUB_OFFLINE=1", "train.py"
+    _, text = run(tmp_path, *args, script=script)
+    assert "transformers 4.38.2 has this fault, and 4.39.0 is the first release without it" in text

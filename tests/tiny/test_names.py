@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_zero3.tiny.names import guess_type, is_reward_model, type_loaded_by
+from pytest_zero3.tiny.names import guess_type, is_reward_model, is_tied, type_loaded_by
 
 TYPES = "bert gemma gemma2 gemma3 gpt2 llama llama4 mixtral opt phi phi3 qwen2 qwen2_5_vl qwen3"
 
@@ -63,3 +63,21 @@ def test_the_type_that_a_script_loads(source, expected):
 )
 def test_a_published_reward_model(name, expected):
     assert is_reward_model(name) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("Qwen/Qwen2.5-3B-Instruct", True),
+        ("Qwen/Qwen2.5-7B-Instruct", False),
+        ("Qwen/Qwen3-30B-A3B", False),
+        ("Qwen/Qwen1.5-1.8B", False),
+        ("/models/Llama-3.2-1B", True),
+        ("/models/Llama-3.2-11B-Vision", False),
+        ("HuggingFaceTB/SmolLM2-135M", True),
+        ("deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B", False),
+        ("/models/qwen2", False),
+    ],
+)
+def test_small_releases_are_tied(name, expected):
+    assert is_tied(name) == expected
