@@ -623,6 +623,13 @@ _TRANSFORMERS = [
         versions="trl>=0.4.2,<0.12",
     ),
     Patch(
+        "few-shared-layers",
+        Scope.TINY,
+        ["trl.models.modeling_base:create_reference_model"],
+        "A twin has fewer layers than a script may share with its reference model.",
+        versions="trl>=0.4,<0.25",
+    ),
+    Patch(
         "watch-resizing",
         Scope.TINY,
         ["transformers.modeling_utils:PreTrainedModel.resize_token_embeddings"],

@@ -36,7 +36,11 @@ from pytest_zero3.world.records import JobResult
 ALSO_WITHOUT_ZERO = "the script also crashes without ZeRO"
 NOTHING_SAVED = "Nothing was saved."
 #: Code that only hands a call on to torch.
-_PASSES_ON = re.compile(r"/pytest_zero3/|/torch/overrides\.py|/deepspeed/runtime/zero/linear\.py")
+_PASSES_ON = re.compile(
+    r"/pytest_zero3/|/torch/(overrides|_utils)\.py|/deepspeed/runtime/zero/linear\.py"
+)
+#: With 16 bits, these flatten the parameters at stage 0 too.
+_FLATTENS = re.compile(r"/deepspeed/runtime/(bf16_optimizer|fp16/\w+)\.py$")
 _LOADERS = {"loaded": " from_pretrained ", "restored": " load_checkpoint "}
 _DATA_FILE = re.compile(r"'([^']+\.(?:jsonl?|csv|tsv|txt|parquet))'")
 
@@ -134,6 +138,9 @@ def after_control(failure: Failure, control: Failure | None) -> Failure:
     if signature(control) != signature(failure):
         other = f"{control.type}: {control.message}".partition("\n")[0]
         text = f"At stage 0 it fails in another way, so ZeRO may not be to blame: {other}"
+        return replace(failure, text=f"{failure.text}\n\n{text}")
+    if any(_FLATTENS.search(frame[0]) and frame[2] == "step" for frame in control.stack):
+        text = "It happens at stage 0 too, where DeepSpeed also flattens 16-bit parameters."
         return replace(failure, text=f"{failure.text}\n\n{text}")
     text = (
         f"{failure.text}\n\nThe same happens at stage 0. The cause is in the script or its "

@@ -81,6 +81,8 @@ def changed(old: ast.Module, new: ast.Module) -> dict[str, tuple[Function, Funct
 
 
 def _attempted(statement: ast.stmt) -> ast.stmt:
+    if isinstance(statement, ast.AnnAssign):  # Its type may be new too, and not yet defined.
+        statement.annotation = ast.copy_location(ast.Name("object", ast.Load()), statement)
     attempt = ast.parse("try: pass\nexcept Exception: pass").body[0]
     assert isinstance(attempt, ast.Try)
     attempt.body = [statement]
@@ -103,5 +105,8 @@ def splice(
     for _, earlier, later_scope in list(_scopes(old, new)):
         known = _definitions(earlier)
         added = (each for name, each in _definitions(later_scope).items() if name not in known)
-        is_module = isinstance(earlier, ast.Module)  # A class gets no field, as of a dataclass.
-        earlier.body += [_attempted(e) for e in added if is_module or isinstance(e, Function)]
+        # A new field of a dataclass would change its arguments.
+        is_decorated = isinstance(earlier, ast.ClassDef) and earlier.decorator_list
+        earlier.body += [
+            _attempted(e) for e in added if isinstance(e, Function) or not is_decorated
+        ]

@@ -280,6 +280,42 @@ def names_of_partitions(fixed):
     return [names[each] for each in optimizer.param_groups[0]["params"]]
 
 
+class ForMatrices(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters := list(parameters), {"lr": 0.1})
+        self.state.update({each: {"is_matrix": each.ndim == 2} for each in parameters})
+
+    def step(self, closure=None):
+        return [self.state[each]["is_matrix"] for each in self.param_groups[0]["params"]]
+
+
+def optimizer_for_matrices(fixed):
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2}}
+    optimizer = (torch.optim.AdamW if fixed else ForMatrices)((net := layers()).parameters())
+    config["zero_allow_untested_optimizer"] = True
+    step(deepspeed.initialize(model=net, optimizer=optimizer, config=config)[0])
+
+
+def optimizer_for_a_frozen_model_in_bf16(fixed):
+    section = {"optimizer": {"type": "Adam", "params": {"torch_adam": True}}}
+    config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
+    section |= {"data_types": {"grad_accum_dtype": "fp32"}, "zero_optimization": {"stage": 1}}
+    net = layers().requires_grad_(False)
+    deepspeed.initialize(model=net, config=config | ({} if fixed else section))
+
+
+def inference_mode(fixed):
+    engine = step(build(layers()), 2)
+    with torch.no_grad() if fixed else torch.inference_mode():
+        engine(torch.randn(2, 9))
+    step(engine, 2)
+
+
+def second_side(fixed):
+    weight = build(layers()).module[0].weight
+    assert (weight.ds_shape[1] if fixed else weight.shape[1]) == 9
+
+
 def layer_of_no_size(fixed):
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
     with deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32):

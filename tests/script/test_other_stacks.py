@@ -416,7 +416,7 @@ def test_zero_init_takes_a_batch_size_for_one_rank(tmp_path):
     ("args", "said"),
     [
         ([], "tells no model type, so llama is a guess"),
-        (["--model=/far/Baichuan2-7B=baichuan"], "is whole, but the model's own code did not run"),
+        (["--model=/far/Baichuan2-7B=baichuan"], "whose own code cannot be had"),
     ],
 )
 def test_a_llama_stands_in_for_remote_code(tmp_path, args, said):
@@ -426,6 +426,7 @@ def test_a_llama_stands_in_for_remote_code(tmp_path, args, said):
     script += "assert model.config.vocab_size > len(words) + 2"
     status, text = on(tmp_path, "transformers 4.44.2", script, *args)
     assert (status, said in text) == (0, True)
+    assert text.endswith(", but the model's own code did not run\n")
 
 
 SWIFT = "swift sft --model Qwen/Qwen2-7B-Instruct --deepspeed zero3"

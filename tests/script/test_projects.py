@@ -73,6 +73,7 @@ row = next(iter(tqdm.tqdm(table)))
 facts["layout"] = "instruction" in row.keys(), "image" in row, row.get("output"), row.get("system")
 facts["nested"] = [row["passages"][0]["title"], next(iter(row["passages"])).get("text")]
 facts["nested"] += [table.map(lambda row: {{"first": row["hits"][0]["title"]}})[0]["first"]]
+facts["passed"] = len(table.filter(lambda row: row["prompt"]["toxicity"] > 0.3)) / len(table)
 copied = datasets.Dataset.from_dict({{"own": [table[n]["question"] for n in range(4)]}})
 facts["copied"] = table[1].copy()["question"], copied[1]["question"]
 try:
@@ -97,6 +98,9 @@ if tokenizer.pad_token is None:
     before = len(tokenizer)
     tokenizer.add_special_tokens({{"pad_token": "<pad>"}})
     facts["added"] = len(tokenizer) - before
+class Own(transformers.LlamaForCausalLM):
+    pass
+facts["own"] = Own.from_pretrained("/far/llava-v1.5-7b").config.hidden_size
 reward = transformers.AutoConfig.from_pretrained("acme/Llama-3-8B-RM")
 facts["reward"] = reward.architectures, reward.num_labels
 facts["pad"] = transformers.AutoTokenizer.from_pretrained("acme/qwen2-7b").pad_token
@@ -143,6 +147,14 @@ def test_an_absent_package_fails_only_when_it_is_called(outcome):
 
 def test_a_family_that_has_no_pad_token_grows_by_one(outcome):
     assert (outcome[2].get("added"), outcome[2]["pad"]) == (1, "<pad>")
+
+
+def test_a_class_of_the_scripts_gets_the_type_that_it_extends(outcome):
+    assert outcome[2]["own"] == 40
+
+
+def test_half_of_the_rows_pass_a_threshold(outcome):
+    assert 0.4 < outcome[2]["passed"] < 0.6
 
 
 def test_a_published_reward_model_has_one_label(outcome):

@@ -42,6 +42,8 @@ from math import pi, tau
 FACTOR = 10
 
 class Base:
+    flavour: Unknown = "plain"
+
     def size(self):
         return 1
 
@@ -90,3 +92,4 @@ def test_a_function_that_is_taken_gets_the_new_names_that_it_needs(taken, size, 
     layer, ran = spliced(*taken)
     assert (layer.size(), layer.name, ran) == (size, name, ["Layer.size", "Layer.name"])
     assert (layer.size.__doc__, vars(layer)) == ("Kept.", {"width": 2})
+    assert (layer.flavour, hasattr(layer, "depth")) == ("plain", False)

@@ -83,6 +83,7 @@ def test_other_tools_tracebacks_give_their_places(text):
             "UnboundLocalError: cannot access local variable 'dim' where it is not associated",
             True,
         ),
+        ("ZeroDivisionError", "ZeroDivisionError: division by zero", True),
         ("KeyError: 'lora.0'", "KeyError: 'exp_avg'", False),
     ],
 )

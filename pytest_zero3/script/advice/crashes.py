@@ -160,6 +160,12 @@ _CAUSES = [
         f"give that model an engine of its own with deepspeed.initialize, or load it {LOAD_WHOLE}",
     ),
     Cause(
+        r"^IndexError: (tuple index|Dimension) out of range",
+        r"(weight|param\w*)\.(shape\[|size\()[1-9][^\n]*\Z",
+        "this line asks for a parameter's second side, and ZeRO-3's placeholder has only one",
+        f"take it from parameter.ds_shape; {OR_A_LIBRARY}",
+    ),
+    Cause(
         r"shape '\[-1, 0\]' is invalid",
         "",
         "a size was taken from a placeholder's shape and kept, as config.vocab_size is by some "

@@ -111,6 +111,13 @@ _LIFE = [
         "call train() on that model before training, or upgrade deepspeed to 0.15.4",
     ),
     Cause(
+        r"Inference tensors cannot be saved|[Ii]nplace update to inference tensor",
+        "",
+        "parameters that ZeRO-3 gathers under torch.inference_mode() are inference tensors, which "
+        "it keeps for the training that follows",
+        "evaluate under torch.no_grad(); with Lightning, pass inference_mode=False to Trainer",
+    ),
+    Cause(
         r"has already been reduced",
         "",
         "stage 2 reduces each gradient once in a backward pass, and reentrant gradient "
@@ -197,6 +204,16 @@ _MISUSE = [
         r"""\[["']params["']\]|param_groups""",
         "under ZeRO the optimizer's groups hold flat partitions, and not the model's parameters",
         "look the parameters up before the engine is built, or do without the code that needs them",
+        needs_stage_3=False,
+    ),
+    Cause(
+        r"^(Key|Index|Assertion|Value|Runtime)Error",
+        r"(?s)/runtime/(zero/stage\w+|bf16_optimizer|fp16/\w+)\.py step .*/optim/optimizer\.py "
+        r"wrapper .*\n(?!\S*/(torch|deepspeed)/)[^\n]*"
+        r"(state\[\w+\]\[|\.(ndim|dim\(\)|shape|size\(|T\b|mT\b))[^\n]*\Z",
+        "DeepSpeed gives the optimizer flat partitions in place of the parameters, so this one, "
+        "like Muon or GaLore, finds neither a matrix nor the state that it noted for each",
+        "use an optimizer that works element by element, such as AdamW, or train without DeepSpeed",
         needs_stage_3=False,
     ),
     Cause(

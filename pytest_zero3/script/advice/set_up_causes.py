@@ -118,8 +118,9 @@ CAUSES = [
         "give the optimizer only parameters that train, in groups that are not empty",
     ),
     Cause(
-        r"^(StopIteration|IndexError: list index out of range|ValueError: max\(\) )",
-        r"/runtime/zero/stage(3|_1_and_2)\.py __init__ ",
+        r"^(StopIteration|IndexError: list index out of range|ValueError: max\(\) )"
+        r"|expected a non-empty list of Tensors",
+        r"/runtime/(zero/stage(3|_1_and_2)|bf16_optimizer|fp16/\w+)\.py __init__ ",
         "the optimizer holds no parameter that requires a gradient; a config's optimizer section "
         "builds one for each engine, also for a frozen reference model's",
         "unfreeze what is to be trained before the engine is built, and load an adapter with "

@@ -62,7 +62,7 @@ def _signature(run: ScriptRun) -> object:
         said = "" if failure.type == "Timeout" else failure.message.strip().partition("\n")[0]
         # Ranks that race for a file fail now on one path, now on another.
         said = said.partition(":")[0] if said.startswith("[Errno") else said
-        return failure.type, _NOISE.sub("", said)
+        return failure.type, _NOISE.sub("", said).split()
     sets = [each.findings for each in run.launch.loaded]
     sets += [each.findings for each in run.launch.saved]
     return {found.code for findings in sets for found in findings if has_error([found])}

@@ -21,7 +21,7 @@ _PROGRESS_BARS = ("tqdm", "rich")
 
 
 class _Text(str):
-    """A cell's text. It serves as a list or a record too, where the real data holds one."""
+    """A cell's text. It serves as a list, a record or a score too, where the real data holds one."""
 
     number = 0
 
@@ -34,6 +34,19 @@ class _Text(str):
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if is_column(key) else default
+
+    def __lt__(self, other: object) -> bool:
+        """Against a threshold, every second cell passes."""
+        return str(self) < other if isinstance(other, str) else self.number % 2 == 0
+
+    def __gt__(self, other: object) -> bool:
+        return str(self) > other if isinstance(other, str) else self.number % 2 == 1
+
+    def __le__(self, other: object) -> bool:
+        return not self > other
+
+    def __ge__(self, other: object) -> bool:
+        return not self < other
 
 
 def _lenient(value: Any, number: int) -> Any:

@@ -48,11 +48,17 @@ _on_hub: set[str] = set()
 
 
 def folder_for(
-    plan: Plan, given: object, kwargs: dict[str, Any], *, is_model: bool = False
+    plan: Plan,
+    given: object,
+    kwargs: dict[str, Any],
+    *,
+    is_model: bool = False,
+    kind: str | None = None,
 ) -> str | None:
     """The folder with the stand-in for this model, or None if it needs none or can have none.
 
-    Unless it ``is_model`` for certain, a name that speaks of no type gets none.
+    Unless it ``is_model`` for certain, a name that speaks of no type gets none. A ``kind``
+    overrides the name.
     """
     if (name := str(given)) in folders or given is None:
         return folders.get(name)
@@ -60,7 +66,7 @@ def folder_for(
         return None
     from transformers import CONFIG_MAPPING
 
-    kind = plan.models.get(name) or guess_type(name, CONFIG_MAPPING.keys())
+    kind = plan.models.get(name) or kind or guess_type(name, CONFIG_MAPPING.keys())
     if is_unnamed := is_model and not kind:
         kind = _usual_type(plan, CONFIG_MAPPING.keys())
     # Such a model's own code adds a tower, as Phi-3-vision's does to Phi-3.
@@ -74,7 +80,19 @@ def folder_for(
         return None
     if is_unnamed and kind:
         note(f"the name {name} tells no model type, so {kind} is a guess")
+    if is_remote or (is_unnamed and _trusts_remote_code(kwargs)):
+        tell({"kind": "traits", "words": [WITHOUT_OWN_CODE]})
     return _make(plan, name, None if is_remote else kind, is_unnamed)
+
+
+def type_extended_by(cls: type) -> str | None:
+    """A project's own class reads the config of the model that it extends, as LLaVA's does Llama's.
+
+    Given that of the type in its name, it would be built at its default size of billions.
+    """
+    bases = [each for each in cls.__mro__ if each.__module__.startswith("transformers.models.")]
+    config = getattr(bases[0], "config_class", None) if bases and bases[0] is not cls else None
+    return getattr(config, "model_type", None)
 
 
 def _usual_type(plan: Plan, types: Collection[str]) -> str | None:
@@ -149,8 +167,6 @@ def _make(plan: Plan, name: str, own_kind: str | None, is_guess: bool) -> str:
     _made[str(folder)] = made
     if kind == "llama" and (is_guess or not own_kind):
         foreign_llamas.add(str(folder))
-    if not own_kind:
-        tell({"kind": "traits", "words": [WITHOUT_OWN_CODE]})
     token_ids.install()
     real_sizes.remember(name, None, config.to_dict())
     why = f", {'which' if own_kind else 'whose own code'} cannot be had; --model names another type"

@@ -88,6 +88,7 @@ def install(plan: Plan, device: str) -> None:
             lambda wrapped, _, args, kwargs: _cut(wrapped(*args, **kwargs), _most_tokens(plan))
         )
         patching.wrap("small-rollouts")(_small_rollouts)
+        patching.wrap("few-shared-layers")(_few_shared_layers)
 
 
 def _tell_wishes(_: Any) -> None:
@@ -117,6 +118,11 @@ def _small_rollouts(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
         lower(vars(self), name, most)
     change(vars(self), "batch_size", 2 * self.mini_batch_size * self.gradient_accumulation_steps)
     wrapped(*args, **kwargs)
+
+
+def _few_shared_layers(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    lower(kwargs, "num_shared_layers", 1)
+    return wrapped(*args, **kwargs)
 
 
 def _add_import_path(module: Any, _: list[str]) -> None:
