@@ -900,7 +900,8 @@ _DATA = [
         _in(
             "datasets.arrow_dataset",
             "Dataset.map Dataset.filter Dataset.select Dataset.__getitem__ Dataset.remove_columns "
-            "Dataset.rename_column Dataset.rename_columns Dataset.select_columns",
+            "Dataset.rename_column Dataset.rename_columns Dataset.select_columns "
+            "Dataset.train_test_split",
         ),
         "A stand-in gains each column that the script asks it for. No data gets workers.",
     ),

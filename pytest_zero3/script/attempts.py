@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from pytest_zero3.output.status import Status, overall
 from pytest_zero3.script import lacking, listed
-from pytest_zero3.script.ending import BEFORE_ZERO
+from pytest_zero3.script.ending import BEFORE_ZERO, CPU_BUG
 from pytest_zero3.script.late_saves import MOST_STEPS
 from pytest_zero3.script.later import is_guessed, later_releases, releases_after
 from pytest_zero3.script.limits import CORE, UNUSABLE
@@ -107,7 +107,11 @@ class Attempts:
                 break
             self.add_what_lacks()
         has_fault = self.counted.status_apart_from_gradients == Status.FAULT
-        if self.counted is not first and (past or not has_fault):
+        # A bug of the CPU alone was no verdict, so any that lies behind it counts.
+        failures = (run.verdict.failure for run in first.summary.runs)
+        is_of_cpu = all(each.excuse == CPU_BUG for each in failures if each)
+        has_verdict = is_of_cpu and first.status == Status.NO_VERDICT != self.counted.status
+        if self.counted is not first and (past or not (has_fault or has_verdict)):
             self._say("no other fault lies behind it, so the first verdict stands")
             self.counted = first
 

@@ -16,7 +16,7 @@ _ERROR = re.compile(r"(?<![\w(])([A-Z]\w*(?:Error|Exception))(?:: +(\S.*)|:?\s*$
 #: A launcher raises these because a rank has failed.
 _OF_LAUNCHERS = {"ChildFailedError", "CalledProcessError", "SignalException"}
 #: The name of one of these alone does not tell which error is meant.
-_COMMON = {f"{kind}Error" for kind in "Assertion Attribute Index Key OS Runtime Type Value".split()}
+_COMMON = re.compile("(Assertion|Attribute|Index|Key|OS|Runtime|Type|Value)Error")
 _CODE = re.compile(r"\b(except|raise|import|class)\s")
 #: What a twin or another machine changes in a message.
 _VARYING = re.compile(r"^'\w+' (?=object)|/[^\s'\":,)]+|0x[0-9a-f]+|\[.*|-?\d[\d.]*|[\W_]")
@@ -53,7 +53,7 @@ class PostedError(NamedTuple):
         )
         # A paste may be cut short, or go on with another rank's output.
         is_start = ours and theirs and (ours.startswith(theirs) or theirs.startswith(ours))
-        is_told = not theirs and self.type not in _COMMON
+        is_told = not theirs and not _COMMON.fullmatch(self.type)
         return kind.rpartition(".")[2] == self.type and bool(is_start or is_told or ours == theirs)
 
 

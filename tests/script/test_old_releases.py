@@ -222,3 +222,10 @@ def test_a_backward_pass_in_evaluation_mode(tmp_path, version, mode, status):
     script = f"{ENGINE}(engine := build(torch.nn.Linear(9, 9))).module.{mode}()\nstep(engine)"
     found, text = on(tmp_path, f"deepspeed {version}", script, "--checks-itself")
     assert (found, "call train() on that model" in text) == (status, bool(status))
+
+
+@nightly
+def test_the_verdict_behind_a_bug_of_the_cpu_alone_counts(tmp_path):
+    script = f"{ENGINE}step(engine := build(torch.nn.Linear(9, 9)))\nengine.save_checkpoint('out')"
+    status, text = on(tmp_path, "date: 2026-04-03", script, "--zero-stage=2")
+    assert (status, "known bug [stage-2-cannot-step-on-cpu]" in text) == (0, True)

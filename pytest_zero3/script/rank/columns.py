@@ -12,7 +12,14 @@ from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.script.data_forms import ROWS, cell, is_column
-from pytest_zero3.script.rank.journal import called_by_script, callers, note, reached, take_first
+from pytest_zero3.script.rank.journal import (
+    called_by_script,
+    callers,
+    lower,
+    note,
+    reached,
+    take_first,
+)
 
 #: In a data set's description, which passes to all that is made from it.
 MARK = "A stand-in of pytest-zero3."
@@ -21,7 +28,7 @@ _PROGRESS_BARS = ("tqdm", "rich")
 
 
 class _Text(str):
-    """A cell's text. It serves as a list, a record or a score too, where the real data holds one."""
+    """A cell's text. It serves as a list, a record or a score too, as the real data may."""
 
     number = 0
 
@@ -174,6 +181,10 @@ def _grow(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
         return _apply(wrapped, self, args, kwargs)
     if method == "select":  # The script knows how many rows the real data has.
         return wrapped([each % max(len(self), 1) for each in itertools.islice(first, 4 * ROWS)])
+    if method == "train_test_split":
+        for name in kwargs.keys() & {"test_size", "train_size"}:
+            lower(kwargs, name, max(len(self) // 2, 1))
+        return wrapped(*args, **kwargs)
     named = list(first) if isinstance(first, dict) else strings_in(first)
     if absent := [name for name in named if name not in self.column_names]:
         return getattr(_with(self, absent), method)(*args, **kwargs)
