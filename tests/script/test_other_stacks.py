@@ -270,7 +270,8 @@ rows ="""
     status, text = on(tmp_path, "date: 2024-06-24", script, "--config=ds.json")
     assert "[pissa-reads-a-placeholder]" in text.split("peft 0.12.0; on cpu")[0]
     assert "[recomputation-sees-placeholders]" in text
-    assert (status, text.endswith("sound: all that was saved is whole\n")) == (1, True)
+    assert "sound: all that was saved is whole\n" in text
+    assert (status, text.endswith("fault: the script crashed\n")) == (1, True)
 
 
 def test_llama_factory_of_mid_2024_gets_stand_in_data(tmp_path):
