@@ -355,7 +355,7 @@ def test_a_crash_goes_with_the_release_that_its_fix_names(tmp_path, script, vers
     [
         ("0.15.0", "auto", [], 1),
         ("0.15.0", 15_099_494, [], 0),
-        ("0.15.0", "auto", ["--with=transformers==4.45.0"], 0),
+        ("0.15.0", "auto", ["--with=transformers==4.45.0", "--with=accelerate==0.34.0"], 0),
         ("0.14.4", "auto", [], 0),
     ],
 )

@@ -7,6 +7,7 @@ import textwrap
 import pytest
 
 from pytest_zero3.script import tracebacks, traced
+from pytest_zero3.script.advice.crashes import cause_of
 from pytest_zero3.script.tracebacks import Frame, PostedError
 from pytest_zero3.stacks.cache import Cache
 from tests.cli.test_run import run
@@ -179,3 +180,10 @@ engine.save_checkpoint("out")
     status, text = on(tmp_path, day + traceback, script)
     assert (status, "This is the report's error: RuntimeError: still have" in text) == (1, True)
     assert re.search(r"deepspeed 0\.14\.[345]\b", text)
+
+
+def test_a_refused_fraction_gets_its_own_cause_and_not_that_of_any_refused_config():
+    error = "ValidationError: 1 validation error for DeepSpeedZeroConfig\n{}\n"
+    error += "  Input should be a valid integer"
+    assert "a fraction" in cause_of(error.format("stage3_prefetch_bucket_size"), []).cause
+    assert "of the wrong kind" in cause_of(error.format("sub_group_size"), []).cause

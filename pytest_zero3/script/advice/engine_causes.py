@@ -115,7 +115,7 @@ _LIFE = [
         "",
         "parameters that ZeRO-3 gathers under torch.inference_mode() are inference tensors, which "
         "it keeps for the training that follows",
-        "evaluate under torch.no_grad(); with Lightning, pass inference_mode=False to Trainer",
+        "evaluate under torch.no_grad()",
     ),
     Cause(
         r"has already been reduced",

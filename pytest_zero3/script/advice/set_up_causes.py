@@ -22,14 +22,6 @@ CAUSES = [
         needs_stage_3=False,
     ),
     Cause(
-        r"^ValidationError: \d+ validation errors? for DeepSpeed\w*Config",
-        "",
-        "the DeepSpeed config has a key that this release does not know, or a value of the wrong "
-        "kind; the error lists them",
-        f"remove each such key, or give it the kind of value that is asked for; {OR_A_LIBRARY}",
-        needs_stage_3=False,
-    ),
-    Cause(
         r"DeepSpeed config values that mismatch TrainingArguments",
         "",
         "the DeepSpeed config, or the mixed_precision of accelerate's YAML, gives other values "
@@ -141,5 +133,13 @@ CAUSES = [
         "after generating, trl before 0.16 puts ZeRO-3's hooks back through a method that "
         "deepspeed 0.16.4 renamed",
         "upgrade trl to 0.16.0, or use deepspeed 0.16.3",
+    ),
+    Cause(
+        r"^ValidationError: \d+ validation errors? for DeepSpeed\w*Config",
+        "",
+        "the DeepSpeed config has a key that this release does not know, or a value of the wrong "
+        "kind; the error lists them",
+        f"remove each such key, or give it the kind of value that is asked for; {OR_A_LIBRARY}",
+        needs_stage_3=False,
     ),
 ]
