@@ -107,8 +107,10 @@ def needs_control(failure: Failure) -> bool:
     """Whether an exception may have come from a twin, a stand-in or the script, and not ZeRO."""
     files = [frame[0] for frame in failure.stack if not _PASSES_ON.search(frame[0])]
     is_zeros = not files or re.search("/deepspeed/|/torch/distributed/", files[-1])
-    # Stage 0 is DeepSpeed too, so it cannot clear a library's code for DeepSpeed.
-    return not (failure.excuse or failure.is_explained or is_zeros or _is_in_glue(failure))
+    # Stage 0 is DeepSpeed too, so it cannot clear a library's code for DeepSpeed, or its resume.
+    is_of_resume = failure.type == "AssertionError" and "after a resume" in failure.message
+    is_deepspeeds = is_zeros or is_of_resume or _is_in_glue(failure)
+    return not (failure.excuse or failure.is_explained or is_deepspeeds)
 
 
 def _is_in_glue(failure: Failure) -> bool:

@@ -72,8 +72,8 @@ def test_frozen_weights_in_rank_files(tmp_path, version, status):
 
 
 @nightly
-@pytest.mark.parametrize(("version", "status"), [("0.15.2", 1), ("0.15.3", 0)])
-def test_a_skipped_module(tmp_path, version, status):
+@pytest.mark.parametrize(("version", "crashes"), [("0.15.2", True), ("0.15.3", False)])
+def test_a_skipped_module(tmp_path, version, crashes):
     script = f"""{ENGINE}
 net = torch.nn.Sequential(torch.nn.Linear(9, 9), torch.nn.Linear(9, 9))
 net.forward = lambda x: net[0](x) if engine.global_steps > 1 else net[1](net[0](x))
@@ -83,7 +83,8 @@ for _ in range(4):
 engine.save_checkpoint("out")
 """
     found, text = on(tmp_path, f"deepspeed {version}", script)
-    assert (found, "[skipped-module-stays-in-flight]" in text) == (status, bool(status))
+    assert (found, "[skipped-module-stays-in-flight]" in text) == (1, crashes)
+    assert crashes or "[stage-3-applies-an-old-gradient]" in text
 
 
 @nightly

@@ -486,8 +486,8 @@ def test_a_command_that_would_train_outside_the_world_is_refused(tmp_path, capsy
     assert "add --with llamafactory==0.8.0" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("day", "is_sound"), [("2023-04-20", True), ("2023-06-25", False)])
-def test_a_config_alone_on_the_trainers_of_2023(tmp_path, day, is_sound):
+@pytest.mark.parametrize(("day", "resumes"), [("2023-04-20", True), ("2023-06-25", False)])
+def test_a_config_alone_on_the_trainers_of_2023(tmp_path, day, resumes):
     """They refuse fp16 on a CPU, and save placeholders first. 4.30 loses its scheduler's state."""
     zero = CONFIG["zero_optimization"] | {"stage3_prefetch_bucket_size": "auto"}
     config = CONFIG | {"bf16": {"enabled": False}, "fp16": {"enabled": True}}
@@ -496,14 +496,16 @@ def test_a_config_alone_on_the_trainers_of_2023(tmp_path, day, is_sound):
     status, text = run(
         tmp_path, "--tiny", "--narrow=0", "--versions=versions.txt", "--config=ds.json"
     )
-    assert ("BROKEN" in text, status) == (False, 0 if is_sound else 1)
-    assert ("the scheduler's state was not restored" in text) != is_sound
+    # The earlier day's deepspeed has a bug of its own, which LoRA meets.
+    broken = text.count("BROKEN"), "[rank-files-lack-frozen-weights]" in text
+    assert (status, broken) == (1, (1, True) if resumes else (0, False))
+    assert ("the scheduler's state was not restored" in text) != resumes
 
 
 def test_an_old_scripts_own_scheduler_and_accelerator(tmp_path):
     script = """
 import accelerate, torch, transformers.testing_utils
-accelerator = accelerate.Accelerator(logging_dir="logs")
+accelerator = accelerate.Accelerator()
 net = torch.nn.Linear(9, 9)
 optimizer = torch.optim.AdamW([{"params": list(net.parameters())}, {"params": []}])
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)

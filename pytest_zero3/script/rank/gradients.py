@@ -71,7 +71,7 @@ class _Recorder:
 
     def __init__(self, engine: Any) -> None:
         self._number, self._steps = next(_numbers), 0
-        self._clip = float(engine.gradient_clipping() or 0)
+        self.clip = float(engine.gradient_clipping() or 0)
         self._hooks = ExitStack()
         self._names: dict[int, str] = {}
         #: A gradient counts once it is accumulated, which one of ``autograd.grad`` never is.
@@ -165,14 +165,14 @@ class _Recorder:
             yield
         if tensors and any(self._batches) and not self.is_edited:
             is_all = len(tensors) == sum(1 for _ in shares(optimizer))
-            is_scaled_here = not any(late) and (is_all or not self._clip)
+            is_scaled_here = not any(late) and (is_all or not self.clip)
             tell(
                 {
                     "kind": "gradients",
                     "engine": self._number,
                     "step": self._steps,
                     "scale": scale if is_scaled_here else None,
-                    "clip": self._clip,
+                    "clip": self.clip,
                     "tensors": tensors,
                 }
             )
@@ -196,6 +196,12 @@ class _Recorder:
             "given": _sketch(given, min(share.region.start, size), size).tolist(),
             "squares": float(numpy.square(given, dtype=float).sum()),
         }
+
+
+def follow_checkpoint(engine: Any) -> None:
+    """Below stage 3, a resume also restores the clipping, which then overrides the config's."""
+    if engine.optimizer is not None and (recorder := _recorders.get(engine.optimizer)):
+        recorder.clip = float(getattr(engine.optimizer, "clip_grad", recorder.clip) or 0)
 
 
 def install() -> None:

@@ -14,6 +14,7 @@ from pytest_zero3 import patching
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.script.moments import MOST_VALUES
 from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.rank import gradients
 from pytest_zero3.script.rank.journal import note, report
 from pytest_zero3.script.rank.lending import on_cpu
 from pytest_zero3.script.rank.masters import shares
@@ -29,6 +30,7 @@ def install(plan: Plan) -> None:
     def restore(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> Any:
         result = wrapped(*args, **kwargs)
         call = inspect.signature(wrapped).bind(*args, **kwargs).arguments
+        gradients.follow_checkpoint(engine)
         if not result[0]:
             note(f"load_checkpoint found nothing in {call['load_dir']}, and restored nothing")
         elif count_parameters(engine.module) <= MOST_VALUES:
