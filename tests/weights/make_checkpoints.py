@@ -206,3 +206,5 @@ if __name__ == "__main__":
     with_trainer("trainer", full, gather=True).save_model()
     with_trainer("trainer-lora", adapted, gather=False)
     dist.barrier()
+    # gloo's threads can abort a process while the interpreter shuts down. All files are closed.
+    os._exit(0)
