@@ -115,8 +115,8 @@ def _content(path: Path) -> tuple[dict[str, Any], bool]:
 def _places(pointed: str, path: Path, cwd: Path) -> list[Path]:
     """The path is the reporter's, so an end of it will do, or its last part beside the YAML."""
     end = moved.found_here(pointed, cwd) or pointed
-    beside = (pointed, re.split(r"[/\\]", pointed)[-1])
-    return [cwd / pointed, path.parent / beside[0], cwd / end, path.parent / beside[1]]
+    name = re.split(r"[/\\]", pointed)[-1]
+    return [cwd / pointed, path.parent / pointed, cwd / end, path.parent / name]
 
 
 def _for_launch(content: dict[str, Any], path: Path, cwd: Path) -> dict[str, Any]:

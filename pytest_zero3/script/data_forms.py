@@ -25,6 +25,11 @@ FORMS = {
     "chat-preference": ("prompt", "chosen", "rejected"),
     "chat-prompt": ("prompt",),
 }
+#: In these forms a label is a yes or a no, as in a column of the other name.
+_JUDGED: dict[tuple[str, ...], dict[str, str]] = {
+    FORMS["unpaired"]: {"label": "kto_tag"},
+    FORMS["stepwise"]: {"labels": "step_tags"},
+}
 #: The trainer's usual form, with an image in every so many rows.
 IMAGE_FORMS = {"images": 1, "some-images": 2}
 #: The name that stands for every data set that cannot be had.
@@ -61,8 +66,10 @@ def cell(column: str, number: int, *, as_chat: bool = False) -> Any:
         return [f"take {a}", answer]
     if _TOKENS.fullmatch(column):
         return [1 if column.endswith("mask") else 5 + (number + n) % 50 for n in range(16)]
+    if column in ("kto_tag", "step_tags"):
+        return bool(number % 2) if column == "kto_tag" else [True, bool(number % 2)]
     if CLASS.fullmatch(column):
-        return bool(number % 2) if column == "kto_tag" else number % 2
+        return number % 2
     if _NUMBER.fullmatch(column):
         return number
     if "rejected" in column:
@@ -82,6 +89,7 @@ def is_column(name: str) -> bool:
 def rows(columns: Sequence[str], *, as_chat: bool = False, speakers: bool = True) -> list[Row]:
     """Without ``speakers``, conversations are lists of messages, and not in ShareGPT's form."""
     like = {} if speakers else {"conversations": "messages"}
+    like |= _JUDGED.get(tuple(columns), {})
     return [
         {column: cell(like.get(column, column), number, as_chat=as_chat) for column in columns}
         for number in range(ROWS)

@@ -99,7 +99,8 @@ def check_saved(writes: Writes, situation: Situation) -> list[SavedWeights]:
 def _without_drafts(judged: Sequence[_Judged]) -> list[_Judged]:
     """Scripts call a saver for its config, and then gather the weights themselves."""
     left = dict(enumerate(judged))
-    for (place, draft), (other, final) in itertools.permutations(enumerate(judged), 2):
+    drafts = [(place, each) for place, each in left.items() if each.written.kept]
+    for (place, draft), (other, final) in itertools.product(drafts, enumerate(judged)):
         if place in left and _makes_good(final, draft):
             del left[place]
             remark = f"it took the place of a broken {draft.written.path.name} of the same step"

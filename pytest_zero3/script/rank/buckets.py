@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from pytest_zero3.script.rank import configs, shards
@@ -26,8 +27,7 @@ def fit(zero: configs.Config, model: Any) -> None:
     if widening and _PREFETCH in configs.filled_in:
         _keep_fraction(zero, widening)
     keep_own_fraction(zero)
-    trained = (each for each in model.parameters() if each.requires_grad)
-    sizes = [(elements[id(each)], math.prod(partitions.whole_shape(each))) for each in trained]
+    sizes = _sizes((each for each in model.parameters() if each.requires_grad), elements)
     # A bucket that holds the whole model behaves as any larger one does.
     most = max(_ROOMY, 2 * sum(tiny for _, tiny in sizes))
     given = {key: _size(zero.get(key)) for key in (_REDUCE, _GATHER)}
@@ -43,6 +43,11 @@ def fit(zero: configs.Config, model: Any) -> None:
     for key in (key for key, size in given.items() if size > most):
         zero[key] = most
         note(f"communication buckets of at most {most:,} elements, to spare memory")
+
+
+def _sizes(parameters: Iterable[Any], elements: dict[int, int]) -> list[tuple[int, int]]:
+    """The real and the tiny size of each."""
+    return [(elements[id(each)], math.prod(partitions.whole_shape(each))) for each in parameters]
 
 
 def _depth(twin: Any, elements: dict[int, int]) -> float:
@@ -76,8 +81,7 @@ def _scale_live(zero: configs.Config, model: Any, elements: dict[int, int]) -> N
 
     Any other stays. As a share of a twin it would do the same, and show bugs of no real run.
     """
-    sizes = [(elements[id(p)], math.prod(partitions.whole_shape(p))) for p in model.parameters()]
-    inner = sorted(sizes)[:-2]  # The largest are the embeddings and the head.
+    inner = sorted(_sizes(model.parameters(), elements))[:-2]  # Less the embeddings and the head.
     if inner and 0 < (limit := _size(zero.get(_LIVE, _USUAL_TOTAL))) < inner[-1][0]:
         zero[_LIVE] = scaled(limit, inner)
         note(f"{_LIVE} is scaled from {limit:,}, which a matrix of the real model fills")

@@ -72,13 +72,17 @@ def _usual_form() -> str:
 
 def _rewards_messages() -> bool:
     """Whether the rewards take a completion for a list of messages, as trl's own do."""
-    source = "".join([*linecache.getlines(sys.argv[0]), *sys.argv])
-    return bool(re.search(r"""\[(0|-1)\]\[["']content|trl\.rewards""", source))
+    return bool(re.search(r"""\[(0|-1)\]\[["']content|trl\.rewards""", _posted_text()))
+
+
+def _posted_text() -> str:
+    """A reward is defined in the script, or named in its arguments."""
+    return "".join([*linecache.getlines(sys.argv[0]), *sys.argv])
 
 
 def _read_by_rewards() -> list[str]:
     """trl passes each column of a prompt to the rewards, as an argument of that name."""
-    source = "".join([*linecache.getlines(sys.argv[0]), *sys.argv])
+    source = _posted_text()
     signatures = re.findall(r"def \w+\(([^)]*\bcompletions\b[^)]*)\*\*\w+\s*,?\s*\)", source)
     names = {name for each in signatures for name in re.findall(r"(?:^|,)\s*(\w+)", each)}
     names |= {"solution"} if "accuracy_reward" in source else set()
@@ -162,7 +166,7 @@ def install(plan: Plan) -> None:
         found = rows_for(name, choice)
         if choice in ("prompt", "chat-prompt") and (more := _read_by_rewards()):
             found = [row | other for row, other in zip(found, rows(more), strict=True)]
-        data = _table(found, is_made_up=choice in FORMS)
+        data = _table(found)
         data = images.as_column(plan, data, every) if every else data
         data.info.description = columns.MARK if choice in FORMS else ""
         return _as_asked(data, call)
@@ -170,13 +174,9 @@ def install(plan: Plan) -> None:
     columns.install()
 
 
-def _table(found: list[Row], *, is_made_up: bool) -> Any:
+def _table(found: list[Row]) -> Any:
     import datasets
 
-    if "completion" in found[0] and is_made_up:  # There a label is a yes or a no.
-        found = [row | {"label": bool(row["label"])} for row in found]
-    if "completions" in found[0] and is_made_up:  # So is that of each step.
-        found = [row | {"labels": [True, bool(row["labels"])]} for row in found]
     names = dict.fromkeys(column for row in found for column in row)
     try:
         return datasets.Dataset.from_dict(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from types import FrameType
@@ -85,6 +86,16 @@ def _is_scripts(package: str, frame: FrameType) -> bool:
 
 def called_by_script(*passing: str) -> bool:
     return next((_is_scripts(*caller) for caller in callers(*passing)), False)
+
+
+def called_straight_by_script(patch: str) -> bool:
+    """Whether only this module lies between. Our checks run inside the script's calls too."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith((patch, "wrapt", "pytest_zero3.patching")):
+            package = module.partition(".")[0]
+            return package != "pytest_zero3" and _is_scripts(package, frame)
+    return False
 
 
 def script_line() -> tuple[str, int] | None:

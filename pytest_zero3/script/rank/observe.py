@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import sys
-import traceback
 from functools import cache
 from typing import Any
 
@@ -15,6 +13,7 @@ from pytest_zero3.script.advice.engine_causes import EVALUATED_FIRST
 from pytest_zero3.script.advice.known import FROZEN, UNOPTIMIZED
 from pytest_zero3.script.rank.journal import (
     called_by_script,
+    called_straight_by_script,
     callers,
     init_traits,
     reach,
@@ -89,7 +88,7 @@ def install(models: Models) -> None:
 
     @patching.wrap("watch-looks")
     def look(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
-        if called_by_script() and hasattr(self, "_modules") and not _is_our_call():
+        if hasattr(self, "_modules") and called_straight_by_script(__name__):
             if wrapped.__name__ == "state_dict":
                 models.add_asked(self)
             tensors = (each for module in self.modules() for each in module._parameters.values())
@@ -99,14 +98,6 @@ def install(models: Models) -> None:
 
     patching.edit("watch-counts")(_watch_counts)
     patching.wrap("watch-merges")(_watch_merge)
-
-
-def _is_our_call() -> bool:
-    """Our checks look at a model too, from inside calls that the script makes."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    modules = (str(frame.f_globals.get("__name__")) for frame in frames)
-    passing = (__name__, "wrapt", "pytest_zero3.patching")
-    return next(each for each in modules if not each.startswith(passing)).startswith("pytest_zero3")
 
 
 def _watch_counts(module: Any, _: list[str]) -> None:

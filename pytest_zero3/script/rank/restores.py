@@ -32,10 +32,11 @@ def install(plan: Plan) -> None:
         result = wrapped(*args, **kwargs)
         call = inspect.signature(wrapped).bind(*args, **kwargs).arguments
         gradients.follow_checkpoint(engine)
-        tell({"kind": "traits", "words": [RESUMED] if result[0] else []})
         if not result[0]:
             note(f"load_checkpoint found nothing in {call['load_dir']}, and restored nothing")
-        elif count_parameters(engine.module) <= MOST_VALUES:
+            return result
+        tell({"kind": "traits", "words": [RESUMED]})
+        if count_parameters(engine.module) <= MOST_VALUES:
             is_part = bool(call.get("load_module_only"))
             _check_restored(engine.module, os.path.dirname(result[0]), is_part)
         return result
