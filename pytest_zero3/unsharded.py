@@ -30,6 +30,9 @@ def unsharded() -> Iterator[None]:
     with ExitStack() as stack:
         for module in ("transformers.integrations.deepspeed", "transformers.deepspeed"):
             stack.enter_context(switched(module, "_hf_deepspeed_config_weak_ref", None))
+        # axolotl and some scripts replace this with a function that always says yes.
+        for module in ("transformers.integrations.deepspeed", "transformers.modeling_utils"):
+            stack.enter_context(switched(module, "is_deepspeed_zero3_enabled", lambda: False))
         if zero and is_in_init():
             stack.enter_context(_paused(zero))
         yield

@@ -166,6 +166,7 @@ def run(args: argparse.Namespace) -> int:
         if args.tiny:
             attempts.add_what_lacks()
             attempts.reach_late_save()
+            attempts.turn_on_liger()
             attempts.try_later_releases(args.versions)
             if not args.stack:
                 attempts.look_past_known_bugs(args.versions)

@@ -85,6 +85,8 @@ _FROM_PRETRAINED = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
 _PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
 _SWAP = "deepspeed.runtime.swap_tensor"
 _OLD = "deepspeed<0.16.0.dev0"
+#: The release of Triton whose interpreter runs Liger's kernels, whatever a report's day.
+INTERPRETER = "triton==3.9.0"
 
 _DEEPSPEED = [
     Patch(
@@ -942,6 +944,18 @@ _DATA = [
         "LLaMA-Factory looks its data sets up in a list of its own, before `datasets` sees them.",
     ),
     Patch(
+        "axolotl-config",
+        Scope.SCRIPT,
+        ["axolotl.utils.config:validate_config"],
+        "axolotl looks for its data, and demands its kernels, before any library sees them.",
+    ),
+    Patch(
+        "axolotl-bf16",
+        Scope.CPU_SCRIPT,
+        ["axolotl.utils.config:is_torch_bf16_gpu_available"],
+        "Without a GPU, `bf16: auto` would mean fp16.",
+    ),
+    Patch(
         "llamafactory-reward-head",
         Scope.TINY,
         ["llamafactory.train.trainer_utils:load_valuehead_params"],
@@ -994,7 +1008,7 @@ _LAUNCHERS = [
     Patch(
         "catch-programs",
         Scope.LAUNCHER,
-        ["subprocess:Popen.__init__"],
+        ["subprocess:Popen.__init__", "os:execvpe"],
         "Does the same where a launcher starts Python, or another launcher.",
     ),
     Patch(
@@ -1023,13 +1037,49 @@ _PYTHON = [
         Scope.SCRIPT,
         ["argparse:ArgumentParser.parse_known_args"],
         "Sets `--local_rank`, as the deepspeed launcher does, and lowers lengths in a tiny run. "
-        "On a CPU it turns Liger off.",
+        "It turns Liger off where that cannot run.",
     ),
     Patch(
         "no-liger-in-yaml",
         Scope.CPU_SCRIPT,
         ["transformers.hf_argparser:HfArgumentParser.parse_dict"],
-        "Liger's kernels need a GPU.",
+        "Turns Liger off where it cannot run.",
+    ),
+    Patch(
+        "liger-device",
+        Scope.CPU_SCRIPT,
+        ["liger_kernel.utils:infer_device"],
+        "Without a GPU it would ask for `torch.hip`, which does not exist.",
+        versions="liger-kernel==0.5.4",
+    ),
+    Patch(
+        "interpret-in-fp32",
+        Scope.CPU_SCRIPT,
+        ["triton.runtime.interpreter:GridExecutor.__call__"],
+        "Triton's interpreter would calculate with the bits of bf16 as if they were integers.",
+        versions=INTERPRETER,
+    ),
+    Patch(
+        "interpret-empty-reads",
+        Scope.CPU_SCRIPT,
+        ["triton.runtime.interpreter:InterpreterBuilder.create_masked_load"],
+        "A kernel that reads a placeholder raises, in place of a segmentation fault.",
+        versions=INTERPRETER,
+    ),
+    Patch(
+        "interpret-floats",
+        Scope.CPU_SCRIPT,
+        ["triton.runtime.interpreter:_implicit_cvt"],
+        "A compiled kernel gets a float as a tensor, and an interpreted one would not.",
+        versions=INTERPRETER,
+        uses=["triton.runtime.interpreter:TensorHandle"],
+    ),
+    Patch(
+        "interpret-libdevice",
+        Scope.CPU_SCRIPT,
+        _in("triton.language.extra.libdevice", "rsqrt tanh"),
+        "The interpreter has none of libdevice's functions, and Liger calls these two.",
+        versions=INTERPRETER,
     ),
     Patch(
         "absent-packages",

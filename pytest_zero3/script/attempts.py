@@ -15,7 +15,8 @@ from pytest_zero3.script.command import project_roots
 from pytest_zero3.script.ending import BEFORE_ZERO, CPU_BUG
 from pytest_zero3.script.late_saves import MOST_STEPS
 from pytest_zero3.script.later import is_guessed, later_releases, releases_after
-from pytest_zero3.script.limits import CORE, UNUSABLE
+from pytest_zero3.script.limits import CORE, LIGER, UNUSABLE
+from pytest_zero3.script.plan import WITHOUT_LIGER
 from pytest_zero3.script.render import RunSummary
 from pytest_zero3.script.written import move_aside
 from pytest_zero3.stacks.spec import BuildError
@@ -67,6 +68,25 @@ class Attempts:
             if not (wanted and self._again(reason, wanted)):
                 return
 
+    def turn_on_liger(self) -> None:
+        """Most reports that turn it on are about something else, and it is slow on a CPU."""
+        first = self.counted
+        events = (each for run in first.summary.runs for each in run.job.events())
+        if first.status_apart_from_gradients != Status.SOUND or LIGER in first.chosen:
+            return
+        if any(each["kind"] == "traits" and WITHOUT_LIGER in each["words"] for each in events):
+            before = self._overrides
+            if self._again("that was without Liger", [LIGER]) and not self._stands(first):
+                self._overrides = before
+
+    def _stands(self, first: Attempt) -> bool:
+        """Whether the last attempt counts. One without a verdict gives way to one with."""
+        is_worse = first.status != Status.NO_VERDICT == self.counted.status
+        if is_worse:
+            self._say("that gave no verdict, so the earlier one stands")
+            self.counted = first
+        return not is_worse
+
     def reach_late_save(self) -> None:
         """A step limit that the user gave stands."""
         first, late = self.counted, self.counted.summary.late_save
@@ -101,9 +121,7 @@ class Attempts:
         later = later_releases(report, chosen, used, outgrown)
         if later and self._again("the reporter may have had a later release", later):
             self.add_what_lacks()
-            if first.status != Status.NO_VERDICT and self.counted.status == Status.NO_VERDICT:
-                self._say("that gave no verdict, so the earlier one stands")
-                self.counted = first
+            self._stands(first)
 
     def look_past_known_bugs(self, report: Path | None) -> None:
         """Known bugs in versions that were only guessed may stand in front of the reporter's."""

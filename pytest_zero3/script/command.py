@@ -24,6 +24,7 @@ LAUNCHERS = {
     "llamafactory-cli": "llamafactory",
     "lmf": "llamafactory",
     "swift": "ms-swift",
+    "axolotl": "axolotl",
 }
 #: The same, as ``python -m`` names them.
 _MODULES = {
@@ -41,6 +42,7 @@ _SUBCOMMANDS = {
     "llamafactory-cli": ("train",),
     "lmf": ("train",),
     "swift": ("sft", "pt", "rlhf"),
+    "axolotl": ("train",),
 }
 VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 PYTHON = re.compile(r"python[\d.]*")
@@ -173,7 +175,7 @@ def require_script(name: str, cwd: Path) -> None:
     if not os.path.isfile(cwd / name):
         raise Zero3Error(
             f"{name}: no such file; give a Python script, or a command of python, torchrun, "
-            "accelerate, deepspeed, trl, llamafactory-cli or swift"
+            "accelerate, deepspeed, trl, llamafactory-cli, swift or axolotl"
         )
 
 

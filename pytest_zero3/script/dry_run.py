@@ -110,6 +110,8 @@ class DryRun:
         raise Caught(words, os.environ)
 
     def _catch_program(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
+        if wrapped.__name__ == "execvpe":
+            raise Caught(*args[1:])
         given = args[0] if args else kwargs["args"]
         words = shlex.split(given) if isinstance(given, str) else list(map(str, given))
         name = os.path.basename(words[0])

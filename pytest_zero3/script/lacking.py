@@ -12,7 +12,7 @@ from pytest_zero3.errors import is_import_error
 from pytest_zero3.libraries import LIBRARIES
 from pytest_zero3.output.status import Status
 from pytest_zero3.script.ending import Failure
-from pytest_zero3.script.limits import WITH_PKG_RESOURCES
+from pytest_zero3.script.limits import LIGER, WITH_PKG_RESOURCES
 from pytest_zero3.script.needs import FRAMEWORKS, USUAL
 from pytest_zero3.script.run import ScriptRun
 
@@ -22,7 +22,7 @@ _OPTIONAL = (
     *("torchvision", "timm", "qwen-vl-utils", "av", "decord", "num2words", "protobuf"),
     *("rouge-chinese", "datasets", "bitsandbytes", "qwen-omni-utils", "soundfile", "audioread"),
     *("msgspec", "json-repair", "badam", "galore-torch", "apollo-torch", "adam-mini"),
-    *("requests", "librosa"),
+    *("requests", "librosa", LIGER),
 )
 #: By the name of the package, and by that of its module.
 _PACKAGES: dict[str, str] = {name: name for name in (*_LIBRARIES, *_OPTIONAL, *USUAL.values())}

@@ -31,7 +31,8 @@ _OF_THE_WORLD = re.compile(
     r"MASTER_(ADDR|PORT)|(LOCAL_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|\w+_VISIBLE_DEVICES"
     r"|(NCCL|GLOO)_SOCKET_IFNAME|DS_ACCELERATOR|(OMP|MKL)_NUM_THREADS|ACCELERATE_USE_CPU"
 )
-_NO_DEVICES = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+#: A dry run uses no device, and tells no project's telemetry.
+_DRY = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "DO_NOT_TRACK": "1"}
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ def _dry_run(
         done = subprocess.run(
             [python, "-m", "pytest_zero3.script.dry_run", file],
             cwd=cwd,
-            env=os.environ | variables | _NO_DEVICES,
+            env=os.environ | variables | _DRY,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -15,6 +15,8 @@ from pytest_zero3.stacks.spec import Stack
 FOR_A_GPU = frozenset({"flash-attn", "xformers", "apex", "vllm"})
 #: The torch installed here is shared, and the others are built for one torch or need a GPU.
 UNUSABLE = {"torch", "torchvision", "torchaudio", "triton", *FOR_A_GPU}
+#: It brings a gigabyte of Triton, so it is added only where a run without it leaves a doubt.
+LIGER = "liger-kernel"
 
 
 class _Floor(NamedTuple):
@@ -35,7 +37,7 @@ FLOORS = {
     "bitsandbytes": _Floor(Version("0.48"), Version("0.48.2"), datetime.date(2025, 10, 29)),
 }
 #: The first release of each framework that runs here.
-FIRST = {"llamafactory": "0.8.0", "llmtuner": "0.1.0", "ms-swift": "1.5.4"}
+FIRST = {"llamafactory": "0.8.0", "llmtuner": "0.1.0", "ms-swift": "1.5.4", "axolotl": "0.5.0"}
 #: The first that has upper bounds on the libraries. Earlier ones would fit any report.
 FIRST_WITH_BOUNDS = FIRST | {"ms-swift": "2.6"}
 #: It is new enough for torch, and still has that module.

@@ -17,7 +17,7 @@ from pytest_zero3.script.command import Command, project_roots
 from pytest_zero3.stacks import distributions
 
 #: Those with a command of their own, which get a stack of their own where they are not installed.
-FRAMEWORKS = frozenset({"llamafactory", "llmtuner", "ms-swift"})
+FRAMEWORKS = frozenset({"llamafactory", "llmtuner", "ms-swift", "axolotl"})
 _QUANTIZES = re.compile(rb"BitsAndBytesConfig|load_in_[48]bit|quantization_bit|quant_bits")
 _SLOW_TOKENIZER = re.compile(rb"\b(?!Auto|PreTrained)\w+Tokenizer\b|use_fast ?= ?False")
 #: The packages that training scripts often import and reports seldom list, by module.
@@ -30,6 +30,7 @@ USUAL = {
             *("wandb", "tensorboard", "mlflow", "loguru", "rich", "termcolor", "ipdb", "fire"),
             *("click", "typer", "tyro", "omegaconf", "rouge_score", "sacrebleu", "math_verify"),
             *("colorama", "addict", "tabulate", "numba", "torchdata", "openrlhf"),
+            *("ujson", "orjson", "simplejson", "easydict", "humanize", "prettytable", "seqeval"),
         )
     },
     "ruamel": "ruamel-yaml",
@@ -58,8 +59,8 @@ class Needs:
     @classmethod
     def _of_one(cls, posted: Command, cwd: Path) -> Needs:
         files, modules, own = posted.python_files(cwd), set[str](), set[str]()
-        roots = [cwd, cwd / "src", *(above for each in files for above in each.parents[:2])]
-        roots += [root for each in files for root in project_roots(cwd, each)]
+        roots = [root for each in files or [cwd] for root in project_roots(cwd, each)]
+        roots += [above for each in files for above in each.parents[:2]]
         if posted.module:
             modules.add(posted.module.partition(".")[0])
             own |= modules if _files_of(posted.module, [cwd / posted.folder, *roots]) else set()
@@ -79,6 +80,7 @@ class Needs:
         named |= {USUAL[module] for module in (modules - own) & USUAL.keys()}
         named |= (modules - own) & FRAMEWORKS
         named |= {"bitsandbytes"} if any(map(_QUANTIZES.search, texts)) else set()
+        named |= {"bitsandbytes"} if "axolotl" in named else set()  # It always imports that.
         named |= {"sentencepiece"} if any(map(_SLOW_TOKENIZER.search, texts)) else set()
         named |= {"peft"} if "--use_peft" in posted.words else set()
         is_checkout = (cwd / "swift" / "__init__.py").exists()

@@ -14,6 +14,8 @@ USAGE_STATUS = 2
 TRAINER_STATE = "trainer_state.json"
 #: The trait of a run in which a Llama stood in for a model that has code of its own.
 WITHOUT_OWN_CODE = "without_own_code"
+#: That of a run in which Liger was asked for, and turned off.
+WITHOUT_LIGER = "without_liger"
 #: The place of a setting that is the model's, and not the script's.
 IN_MODEL = "the model's config"
 #: Begins the adaptation that says that the step limit cut a script's own loop short.

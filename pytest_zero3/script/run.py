@@ -21,7 +21,7 @@ from pytest_zero3.script.advice.situation import Situation
 from pytest_zero3.script.launch import Launch
 from pytest_zero3.script.needs import FRAMEWORKS
 from pytest_zero3.script.options import Options
-from pytest_zero3.script.plan import WITHOUT_OWN_CODE, Plan
+from pytest_zero3.script.plan import WITHOUT_LIGER, WITHOUT_OWN_CODE, Plan
 from pytest_zero3.script.result import LaunchResult, RankResult
 from pytest_zero3.script.safety.guard import Guard
 from pytest_zero3.script.safety.ledger import Ledger
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 _ENTRY = "pytest_zero3.script.rank.main"
 _CONFINE = "pytest_zero3.script.safety.confine"
+_NOT_RUN = {WITHOUT_OWN_CODE: "the model's own code", WITHOUT_LIGER: "Liger"}
 
 
 @dataclass(frozen=True)
@@ -290,10 +291,10 @@ def _conclude(
     if script.has_control and has_only_diverged(saved) and not (failure or bugs or saved_before):
         evidence = replace(evidence, diverges=has_only_diverged(control(made, True).saved))
     verdict = decide(evidence)
-    if verdict.status == Status.SOUND and WITHOUT_OWN_CODE in situation.traits:
-        verdict = replace(
-            verdict, summary=f"{verdict.summary}, but the model's own code did not run"
-        )
+    not_run = [words for trait, words in _NOT_RUN.items() if trait in situation.traits]
+    if verdict.status == Status.SOUND and not_run:
+        summary = f"{verdict.summary}, but {' and '.join(not_run)} did not run"
+        verdict = replace(verdict, summary=summary)
 
     ranks = tuple(
         RankResult(each.rank, ending.returncode(each), each.text("stdout"), each.text("stderr"))

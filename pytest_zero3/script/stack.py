@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from packaging.version import Version
 from pytest_zero3 import libraries
 from pytest_zero3.configs import pasted
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.patching.registry import INTERPRETER
 from pytest_zero3.script import days, tracebacks, traced, versions
 from pytest_zero3.script.command import Command
 from pytest_zero3.script.giving_way import on_later_framework, workable
@@ -24,11 +25,12 @@ from pytest_zero3.script.limits import (
     FIRST_WITH_BOUNDS,
     FLOORS,
     FOR_A_GPU,
+    LIGER,
     UNUSABLE,
     WITH_PKG_RESOURCES,
 )
 from pytest_zero3.script.needs import FRAMEWORKS, Needs
-from pytest_zero3.stacks import files, index
+from pytest_zero3.stacks import distributions, files, index
 from pytest_zero3.stacks.cache import Cache
 from pytest_zero3.stacks.environment import Builder, Environment
 from pytest_zero3.stacks.spec import (
@@ -75,6 +77,8 @@ def built(
     with Cache() as cache:
         builder = Builder(cache, status)
         stack = choose(name, report, overrides, needs, builder, say)
+        if _needs_interpreter(_by_name(overrides)):
+            overrides = (Override.parse(INTERPRETER), *overrides)
         environment = builder.build(stack, overrides)
         for note in environment.notes():
             say(note)
@@ -156,6 +160,10 @@ def choose(
         text = f"{gap}=={floor.replacement}" if floor and date and date < floor.day else gap
         text = f"{gap}=={told[gap]}" if gap in told else text
         kept[gap] = Pin(Requirement(text), f"{source}: {gap}")
+    if _needs_interpreter({*gaps, *pins, *replaced}):
+        kept["triton"] = Pin(Requirement(INTERPRETER), source)
+    if "axolotl" in pins:  # It pins these to releases that do not run here.
+        kept["packaging"] = Pin(Requirement("packaging>=24"), source)
     without = base.without | (BUILT_FOR_ONE_TORCH if pins.keys() & FRAMEWORKS else set())
     without |= FOR_A_GPU - replaced.keys() - kept.keys()
     stack = Stack(Path(source).name, tuple((kept | pins).values()), date, without, source=source)
@@ -189,6 +197,12 @@ def choose(
     if stack.date:
         say(f"the gaps are filled as of {stack.date}")
     return stack
+
+
+def _needs_interpreter(packages: Collection[str]) -> bool:
+    """A torch for GPUs comes with the Triton that it needs."""
+    has_own = "triton" in distributions.closure("torch", distributions.installed_here())
+    return bool({LIGER, "axolotl"} & {*packages}) and not has_own
 
 
 def _first_to_try(framework: str, day: datetime.date | None) -> Version:

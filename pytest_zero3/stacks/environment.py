@@ -22,8 +22,8 @@ from pytest_zero3.stacks.cache import Cache, digest
 from pytest_zero3.stacks.distributions import PLUGIN, Distribution
 from pytest_zero3.stacks.interpreter import Interpreter, interpreter_of
 from pytest_zero3.stacks.spec import (
-    BUILT_FOR_ONE_TORCH,
     INSTALLED,
+    UNDATED,
     BuildError,
     Override,
     Pin,
@@ -149,7 +149,7 @@ class Builder:
         def solve() -> dict[str, str]:
             days = [base.stack.date]
             if base.stack.date:
-                dated = (each for name, each in chosen.items() if name not in BUILT_FOR_ONE_TORCH)
+                dated = (each for name, each in chosen.items() if name not in UNDATED)
                 days += [given.date or resolve.known_date(pin) for pin, given in dated]
             return resolve.resolve_overrides(
                 pins,

@@ -17,12 +17,14 @@ from pytest_zero3.stacks.cache import Cache
 from pytest_zero3.stacks.distributions import PLUGIN, Distribution, applicable, closure, unmet
 from pytest_zero3.stacks.interpreter import Interpreter
 from pytest_zero3.stacks.layout import PACKAGE
-from pytest_zero3.stacks.spec import BUILT_FOR_ONE_TORCH, BuildError, NetworkError, Pin, Stack
+from pytest_zero3.stacks.spec import UNDATED, BuildError, NetworkError, Pin, Stack
 
 #: These run the tests, so they keep the installed versions whatever the date.
 _TOOLS = ("pytest", "hypothesis")
 #: What a current torch needs beyond its metadata: it has generics with default arguments.
 _UNSTATED = [Requirement("typing-extensions>=4.12")]
+#: Packages pin these to releases that pytest or a current torch does not take. A stack's pin wins.
+_OVERRULED = ("setuptools", "packaging", "triton", "bitsandbytes")
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,9 @@ def resolve_stack(
     roots = [str(pin.requirement) for pin in stack.pins]
     dated_roots = roots + [r.name for r in needs if r.name not in _TOOLS]
     dated_roots += ["torch"] if own_torch else []
-    # Some packages pin setuptools, to a release that a current torch does not take.
-    setuptools = [str(p.requirement) for p in stack.pins if p.name == "setuptools"]
-    compile_ = partial(_compile, cache, python=python.executable, force=setuptools)
+    bounded = (pin for pin in stack.pins if pin.requirement.specifier)
+    forced = [str(pin.requirement) for pin in bounded if pin.name in _OVERRULED]
+    compile_ = partial(_compile, cache, python=python.executable, force=forced)
     late: list[str] = []
     try:
         try:
@@ -142,7 +144,7 @@ def resolve_overrides(
                 [*requirements, *sorted(movers)],
                 absent,
                 date=date,
-                undated=(set(late) - overridden) | (BUILT_FOR_ONE_TORCH & overridden),
+                undated=(set(late) - overridden) | (UNDATED & overridden),
                 prefer=current.values(),
                 force=requirements,
                 python=python,

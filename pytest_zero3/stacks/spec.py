@@ -12,8 +12,9 @@ from packaging.utils import canonicalize_name
 
 from pytest_zero3.errors import Zero3Error
 
-#: Their versions follow the torch that is shared, and say nothing of a stack's date.
 BUILT_FOR_ONE_TORCH = frozenset({"torchvision", "torchaudio"})
+#: Their versions follow the torch that is shared, and say nothing of a stack's date.
+UNDATED = BUILT_FOR_ONE_TORCH | {"triton"}
 
 
 class BuildError(Zero3Error):

@@ -18,14 +18,24 @@ _MEDIA_POSITIONS = {
     "vision_config": "position_embedding_size",
     "audio_config": "max_source_positions",
 }
-#: The chat markers in the vocabulary of each family, which frameworks take for granted.
-_CHAT_MARKERS = {
+#: The special tokens of each family. Frameworks take them for granted, and scripts pad with one
+#: so that the embeddings need not grow.
+_MARKERS = {
     "qwen": ("<|endoftext|>", "<|im_start|>", "<|im_end|>"),
     "llama4": ("<|eot|>", "<|eom|>", "<|header_start|>", "<|header_end|>"),
-    "llama": ("<|eot_id|>", "<|eom_id|>", "<|start_header_id|>", "<|end_header_id|>"),
+    "llama": (
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|start_header_id|>",
+        "<|end_header_id|>",
+        *("<|begin_of_text|>", "<|end_of_text|>", "<|finetune_right_pad_id|>", "<|python_tag|>"),
+        *("<|reserved_special_token_0|>", "<|reserved_special_token_250|>", "<s>", "</s>"),
+    ),
+    **dict.fromkeys(("mistral", "mixtral"), ("<s>", "</s>", "[INST]", "[/INST]")),
+    **dict.fromkeys(("gpt2", "gptj", "gpt_neo", "falcon"), ("<|endoftext|>",)),
     "internvl": ("<|endoftext|>", "<|im_start|>", "<|im_end|>"),
     "gemma": ("<start_of_turn>", "<end_of_turn>"),
-    "phi": ("<|end|>", "<|user|>", "<|assistant|>"),
+    "phi": ("<|end|>", "<|user|>", "<|assistant|>", "<|endoftext|>"),
 }
 #: Their published tokenizers have no pad token, so scripts add one and resize the embeddings.
 _UNPADDED = ("llama", "mistral", "mixtral", "gpt2", "gptj", "gpt_neo", "gpt_neox", "falcon", "phi")
@@ -58,7 +68,7 @@ class StandIn:
         _keep_experts(config, real)
         self.has_vision = processors.has_vision(config)
         self._media = processors.add_markers(config, real) if self.has_vision else {}
-        chat = next((each for family, each in _CHAT_MARKERS.items() if kind.startswith(family)), ())
+        chat = next((each for family, each in _MARKERS.items() if kind.startswith(family)), ())
         self._markers = {text: place for place, text in enumerate(chat, len(VOCABULARY))}
         self._markers |= self._media.values()
         for name, marker in processors.UNNUMBERED.get(kind, {}).items():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import linecache
+import re
 import sys
 from functools import cache
 from importlib.metadata import PackageNotFoundError
@@ -114,6 +115,8 @@ def install() -> None:
                 if _is_handled() and not is_at_hand:
                     raise
             _mention(package)
-            return Lacked(package, (), {"_package": package})
+            own = {"_package": package}
+            private = (each for each in names or () if re.match("_[^_]", each))
+            return Lacked(package, (), own | {each: Lacked(each, (), own) for each in private})
 
         builtins.__import__ = import_

@@ -10,15 +10,14 @@ from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.script.plan import Plan
-from pytest_zero3.script.rank import configs
-from pytest_zero3.script.rank.journal import called_by_script, lower, note, take_first
+from pytest_zero3.script.rank import configs, liger
+from pytest_zero3.script.rank.journal import called_by_script, lower, note
 
 _LENGTH = re.compile(r"(model_)?max_((seq|source|target|prompt_seq)_)?len(gth)?|block_size")
 #: Numbers of ranks in the options of ms-swift and OpenRLHF.
 _GROUPS = "sequence_parallel_size", "deepspeed_autotp_size", "ring_attn_size"
-_LIGER = re.compile(r"(use|enable)_liger(_kernel|_loss)?")
 #: A stand-in's tokens are characters, and a prompt's template takes some hundreds.
-_MOST_TOKENS = 512
+MOST_TOKENS = 512
 
 
 def act_as_deepspeed() -> None:
@@ -42,23 +41,7 @@ def _allow_default(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     return wrapped(*args, **kwargs)
 
 
-def _without_liger(settings: dict[str, Any]) -> dict[str, Any]:
-    """Frameworks demand the package before Trainer sees the option."""
-    for name in filter(_LIGER.fullmatch, list(settings)):
-        if settings[name]:
-            settings[name] = False
-            note(f"{name}=True is dropped")
-    return settings
-
-
-def _parse_dict(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    given, rest = take_first(args, kwargs, "args")
-    return wrapped(_without_liger(dict(given)), *rest, **kwargs)
-
-
 def install(plan: Plan, device: str) -> None:
-    if device == "cpu":
-        patching.wrap("no-liger-in-yaml")(_parse_dict)
     patching.wrap("unhashable-defaults")(_allow_default)
 
     @patching.wrap("local-rank-argument")
@@ -70,9 +53,9 @@ def install(plan: Plan, device: str) -> None:
             note("--local_rank is set, as the deepspeed launcher sets it")
         if plan.tiny and called_by_script("argparse"):
             for name in filter(_LENGTH.fullmatch, list(vars(namespace))):
-                lower(vars(namespace), name, _MOST_TOKENS)
+                lower(vars(namespace), name, MOST_TOKENS)
         for name in _GROUPS:
             configs.fit_group(vars(namespace), name)
         if device == "cpu":
-            _without_liger(vars(namespace))
+            liger.turn_off(vars(namespace))
         return namespace, rest

@@ -52,6 +52,7 @@ def _tell_programs(ledger: Ledger) -> None:
     # transformers would ask a Space to open a pull request on a model that lacks safetensors.
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     os.environ["WANDB_MODE"] = "disabled"  # A script may start that tracker by itself.
+    os.environ["DO_NOT_TRACK"] = "1"  # axolotl would report the run and its errors.
     # Without this `git status`, which trackers run, rewrites the index.
     os.environ["GIT_OPTIONAL_LOCKS"] = "0"
     count = int(os.environ.get("GIT_CONFIG_COUNT", 0))

@@ -20,6 +20,7 @@ from pytest_zero3.script.rank import (
     absent,
     accelerate,
     arguments,
+    axolotl,
     backports,
     calls,
     choices,
@@ -31,6 +32,7 @@ from pytest_zero3.script.rank import (
     hub,
     hub_files,
     journal,
+    liger,
     lightning,
     llamafactory,
     llmtuner,
@@ -81,6 +83,7 @@ def install(plan: Plan, device: str) -> None:
         library.install(plan, device)
     if device == "cpu":
         optimizers.install()
+        liger.install()
     if plan.tiny:
         hub.install(ledger)
         # Order matters on one target: a stand-in's name must be replaced before a twin is made.
@@ -101,6 +104,7 @@ def install(plan: Plan, device: str) -> None:
         llmtuner.install(plan)
         gradients.install()
     llamafactory.install(plan)
+    axolotl.install(plan, device)
     restores.install(plan)
     resizes.install()
     # Last, so that it sees what the script gets, and not the loads that check a twin.

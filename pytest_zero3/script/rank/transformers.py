@@ -17,7 +17,16 @@ from pytest_zero3.frames import is_users
 from pytest_zero3.frameworks import engines
 from pytest_zero3.script.advice.overridden import ASKED, OWN_OPTIMIZER
 from pytest_zero3.script.plan import Plan
-from pytest_zero3.script.rank import batches, configs, data, endings, midway, mixing, real_sizes
+from pytest_zero3.script.rank import (
+    batches,
+    configs,
+    data,
+    endings,
+    liger,
+    midway,
+    mixing,
+    real_sizes,
+)
 from pytest_zero3.script.rank.journal import callers, change, lower, note, tell
 from pytest_zero3.script.rank.torch import NO_CPU_QUANTIZING
 
@@ -33,7 +42,7 @@ _EVALUATION = ("eval_strategy", "evaluation_strategy")
 _WORKERS = {"dataloader_num_workers": 1, "dataset_num_proc": 1}
 _PER_TOKEN = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids"}
 _IGNORED = -100
-_GPU_ARGUMENTS = ("tf32", "use_liger_kernel", "torch_compile", "ddp_backend")
+_GPU_ARGUMENTS = ("tf32", "torch_compile", "ddp_backend")
 _GPU_OPTIMIZER = re.compile(r"paged|bnb|apex|\dbit|npu|xla")
 
 
@@ -49,6 +58,7 @@ def install(plan: Plan, device: str) -> None:
             _limit_steps(vars(self), plan.steps)
         if device == "cpu":
             _drop_gpu_arguments(self)
+            liger.turn_off(vars(self))
         if isinstance(self.deepspeed, dict):
             configs.adopt(plan, self.deepspeed)
         # transformers 4.42 refuses a warm-up of one step here, and DeepSpeed one of none later.
