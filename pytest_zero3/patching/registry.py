@@ -171,6 +171,18 @@ _DEEPSPEED = [
         "Notes weights that the script has set, and that this step will undo.",
     ),
     Patch(
+        "watch-initialisers",
+        Scope.TINY,
+        [f"torch:Tensor.{name}" for name in ("normal_", "uniform_", "fill_", "zero_")],
+        "Notes a line of the script that fills a placeholder, as `torch.nn.init` does.",
+    ),
+    Patch(
+        "watch-rates",
+        Scope.TINY,
+        ["torch.optim.lr_scheduler:LRScheduler.step"],
+        "Notes a parameter group that gets the rate of one that DeepSpeed has removed.",
+    ),
+    Patch(
         "watch-backward",
         Scope.TINY,
         ["deepspeed.runtime.engine:DeepSpeedEngine.backward"],
@@ -406,6 +418,12 @@ _TORCH = [
         Scope.SCRIPT,
         ["torch.optim.lr_scheduler:LRScheduler"],
         "For a report from before torch 2.10, a scheduler may count groups that DeepSpeed dropped.",
+    ),
+    Patch(
+        "eager-helpers",
+        Scope.CPU_SCRIPT,
+        ["torch:compile"],
+        "Muon's update and Liger's losses would need a C++ compiler, and minutes to compile.",
     ),
     Patch(
         "gloo-for-nccl",
@@ -833,6 +851,12 @@ _HUB = [
         "Gives a script the folder of a stand-in, or a real model's files without its weights.",
     ),
     Patch(
+        "stand-in-state",
+        Scope.TINY,
+        ["torch.nn.modules.module:Module.load_state_dict"],
+        "A stand-in's file has transformers' keys, and the real one had those of the script's.",
+    ),
+    Patch(
         "stand-in-download",
         Scope.TINY,
         ["huggingface_hub.file_download:hf_hub_download"],
@@ -1080,6 +1104,12 @@ _PYTHON = [
         _in("triton.language.extra.libdevice", "rsqrt tanh"),
         "The interpreter has none of libdevice's functions, and Liger calls these two.",
         versions=INTERPRETER,
+    ),
+    Patch(
+        "own-datasets",
+        Scope.TINY,
+        ["torch.utils.data.dataset:Dataset"],
+        "A script's own class may read files of a format that no stand-in has.",
     ),
     Patch(
         "absent-packages",

@@ -9,15 +9,15 @@ from pytest_zero3.script.saved import describe_line
 from pytest_zero3.weights.findings import Finding
 from pytest_zero3.world.records import RankRecord
 
-_WHEN = {"restored": "", "changed": " after its engine was built"}
+_WHEN = {"restored": "", "scheduled": "", "changed": " after its engine was built"}
 
 
 @dataclass(frozen=True)
 class LoadedWeights:
     """One time that a script set a model's weights."""
 
-    #: ``loaded``, ``resized`` or ``merged`` under ZeRO-3, ``restored`` from a checkpoint, or
-    #: ``changed`` after its engine was built.
+    #: ``loaded``, ``initialised``, ``resized`` or ``merged`` under ZeRO-3, ``restored`` from a
+    #: checkpoint, or ``changed`` after its engine was built. A learning rate is ``scheduled``.
     action: str
     name: str
     line: str | None

@@ -54,6 +54,7 @@ _TIED = {
     r"llama-?3\.2": 3,
     r"smollm|phi-4-mini": math.inf,
 }
+_INNER = {r"llama-?3\.2-1b": 4, r"llama-?3(\.[13])?-(8|70)b|llama-?2-70b": 3.5}
 _FAMILY = re.compile(r"\b(\w+?)(?:For[A-Z]\w+|(?:LMHead)?Model|Config)\.from_pretrained\(")
 _USUAL = [
     ("ForCausalLM", "llama"),
@@ -98,6 +99,11 @@ def width_in_name(name: str) -> int | None:
     if not (found := _BILLIONS.search(name)) or _ACTIVE_SIZE.search(name.lower()):
         return None
     return next((width for most, width in _WIDTHS.items() if float(found[2]) <= most), None)
+
+
+def inner_factor(name: str) -> float | None:
+    """How many times wider the MLP is than the model, where its type's default is not so."""
+    return next((each for sign, each in _INNER.items() if re.search(sign, name.lower())), None)
 
 
 def is_tied(name: str) -> bool:

@@ -157,6 +157,11 @@ KINDS = {
         "a rank's share was never gathered, or the file was made at full size and not filled",
         "copy or save it again; for weights that are zero on purpose, compare with --reference",
     ),
+    "wrong-learning-rate": FindingKind(
+        "a parameter group trains with another group's learning rate",
+        "DeepSpeed removed an empty group after the scheduler had recorded a rate for each",
+        "leave empty parameter groups out when you create the optimizer",
+    ),
     "wrong-gradients": FindingKind(
         "the optimizer got other gradients than backward computed",
         "ZeRO lost or mixed up gradients while it accumulated, reduced or clipped them",

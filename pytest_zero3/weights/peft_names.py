@@ -72,8 +72,8 @@ def other_half(match: re.Match[str]) -> str:
 
 
 def rank_axis(key: str) -> int | None:
-    """The axis that is as long as the rank, for a matrix of LoRA or AdaLoRA."""
-    match = re.search(r"\.lora_(embedding_)?([ABE])(\.weight)?$", key)
+    """The axis that is as long as the rank, for a matrix of LoRA or AdaLoRA, saved or live."""
+    match = re.search(r"\.lora_(embedding_)?([ABE])(\.(?!bias)[^.]+)?(\.weight)?$", key)
     return int(match[2] == "B") if match else None
 
 

@@ -323,7 +323,7 @@ class Traits(TypedDict):
     words: list[str]
 
 
-Action = Literal["loaded", "merged", "resized", "restored", "changed"]
+Action = Literal["loaded", "merged", "resized", "restored", "changed", "initialised", "scheduled"]
 
 
 class Checked(TypedDict):

@@ -18,6 +18,11 @@ def test_the_same_gradients_overflow(bucket):
     assert [tiny > small for _, tiny in SIZES] == [real > bucket for real, _ in SIZES]
 
 
+def test_a_gradient_that_just_fills_the_real_bucket_fills_the_tiny_one():
+    narrow_mlp = (45_000_000, 1480)
+    assert scaled(16_800_000, [*SIZES, narrow_mlp]) == 1600
+
+
 @nightly
 @pytest.mark.parametrize(
     ("dtype", "bucket", "status"), [("bf16", 10_000, 1), (None, 10_000, 0), ("bf16", 2e8, 0)]

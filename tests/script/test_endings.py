@@ -35,4 +35,4 @@ def test_equal_prompts_end_together_and_others_apart(tmp_path):
 @nightly
 def test_a_rank_that_stops_early_leaves_the_other_alone(tmp_path):
     status, text = generate(tmp_path, "apart")
-    assert (status, "synced_gpus=True" in text) == (1, True)
+    assert (status, "fix:   pass synced_gpus=True" in text) == (1, True)

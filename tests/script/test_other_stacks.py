@@ -310,6 +310,7 @@ for _ in range(2):
     engine.save_checkpoint("out")
     engine.load_checkpoint("out")
 """
+MUON_FP32 = MUON.replace("True}\ne", 'True, "data_types": {"grad_accum_dtype": "fp32"}}\ne')
 TWO_DTYPES = f"""{ENGINE}
 net = torch.nn.Linear(9, 9)
 net.packed = torch.nn.Parameter(torch.ones(8, dtype=torch.uint8), requires_grad=False)
@@ -332,6 +333,7 @@ step(build(torch.nn.Sequential(torch.nn.Linear(9, 4), torch.nn.Linear(4, 0, bias
         (FUNCTIONAL, "deepspeed 0.19.0", "upgrade deepspeed to 0.19.1", ["deepspeed==0.19.1"]),
         (NO_ELEMENTS, "deepspeed 0.19.1", "lies in no rank's partition", ["deepspeed==0.19.6"]),
         (MUON, "deepspeed 0.19.6", "upgrade deepspeed to 0.19.7", ["deepspeed==0.19.7"]),
+        (MUON_FP32, "deepspeed 0.19.6", "the dtype of grad_accum_dtype", ["deepspeed==0.19.7"]),
         (
             TRAINER,
             "transformers 4.45.2\naccelerate 0.33.0\ndeepspeed 0.14.4",
@@ -340,10 +342,21 @@ step(build(torch.nn.Sequential(torch.nn.Linear(9, 4), torch.nn.Linear(4, 0, bias
         ),
         (TWO_DTYPES, "deepspeed 0.12.2", "upgrade deepspeed to 0.12.3", ["deepspeed==0.12.3"]),
     ],
-    ids=["renamed_hooks", "functional", "no_elements", "muon", "optimizer_mode", "two_dtypes"],
+    ids=[
+        "renamed_hooks",
+        "functional",
+        "no_elements",
+        "muon",
+        "muon_in_fp32",
+        "optimizer_mode",
+        "two_dtypes",
+    ],
 )
 def test_a_crash_goes_with_the_release_that_its_fix_names(tmp_path, script, versions, fix, mended):
-    args = "--checks-itself", *(["--zero-stage=2"] if script in (NO_ELEMENTS, MUON) else [])
+    args = (
+        "--checks-itself",
+        *(["--zero-stage=2"] if script in (NO_ELEMENTS, MUON, MUON_FP32) else []),
+    )
     status, text = on(tmp_path, versions, script, *args)
     assert (status, fix in text) == (1, True)
     for each in mended:

@@ -1,11 +1,13 @@
 """What the libraries' own examples take for granted, and reports of them leave out."""
 
+import json
+
 import pytest
 
 from pytest_zero3.configs.usual import Usual
 from tests.cli.test_run import run
 from tests.nightly import nightly
-from tests.script.test_other_stacks import LLAMA_FACTORY, on
+from tests.script.test_other_stacks import LLAMA_FACTORY, TRAINER, on
 from tests.script.test_resuming import SCRIPT as RESUMING
 from tests.script.test_stand_ins import CONFIG
 from tests.script.worlds import ENGINE
@@ -120,11 +122,12 @@ def test_ranks_that_end_their_texts_apart(tmp_path, version, apart, has_cache, f
 
 
 @nightly
-def test_llama_factory_gets_rows_for_kto_and_does_without_liger(tmp_path):
+def test_llama_factory_gets_rows_for_kto_and_runs_without_liger_and_with(tmp_path):
     settings = LLAMA_FACTORY.format(stage="kto").replace("ds.json", "ds_z3_config.json")
     (tmp_path / "kto.yaml").write_text(f"{settings}enable_liger_kernel: true")
     status, text = run(tmp_path, "--tiny", "HF_HUB_OFFLINE=1 llamafactory-cli train kto.yaml")
-    assert (status, "all that was saved is whole" in text) == (0, True)
+    assert "but Liger did not run" in text
+    assert (status, text.endswith("all that was saved is whole\n")) == (0, True)
 
 
 def test_an_op_that_a_cpu_lacks_is_no_verdict(tmp_path):
@@ -219,3 +222,72 @@ trl.GRPOTrainer("Qwen/Qwen2-0.5B", is_right, arguments, data).train()
 def test_a_reward_gets_the_columns_that_it_takes(tmp_path):
     status, text = run(tmp_path, "--tiny", "train.py", script=REWARDED, HF_HUB_OFFLINE="1")
     assert (status, "all that was saved is whole" in text) == (0, True)
+
+
+LAYOUTS = f"""{ENGINE}
+import datasets
+data = datasets.load_dataset("acme/instructions")["train"]
+if "prompt" in data.column_names and "completion" in data.column_names:
+    print("first answer:", data["completion"][0])
+else:
+    raise ValueError("the data has none of the known columns")
+"""
+
+
+def test_a_script_that_insists_on_a_layout_gets_its_first(tmp_path):
+    _, text = run(tmp_path, "--tiny", "train.py", script=LAYOUTS, HF_HUB_OFFLINE="1")
+    assert "first answer:  that is 0" in text
+
+
+OWN_OPTIMIZER = """
+import torch, transformers
+arguments = transformers.TrainingArguments("out", deepspeed="zero2.json")
+model = transformers.AutoModelForCausalLM.from_pretrained("acme/llama-7b")
+rows = [dict.fromkeys(["input_ids", "labels"], torch.arange(4, 20))] * 8
+optimizer = torch.optim.AdamW(model.parameters())
+class Own(transformers.Trainer):
+    def create_optimizer(self):
+        self.optimizer = optimizer
+        return optimizer
+transformers.Trainer(model, arguments, train_dataset=rows, optimizers=(optimizer, None)).train()
+"""
+
+
+@nightly
+def test_an_old_trainer_takes_an_optimizer_only_from_create_optimizer(tmp_path):
+    versions, stage = "transformers 4.38.2", "--zero-stage=2"
+    status, text = on(tmp_path, versions, OWN_OPTIMIZER, stage)
+    assert (status, "fix:   build it in create_optimizer" in text) == (1, True)
+    mended = OWN_OPTIMIZER.replace("transformers.Trainer(model", "Own(model")
+    assert (
+        on(tmp_path, versions, mended.replace(", optimizers=(optimizer, None)", ""), stage)[0] == 0
+    )
+
+
+OWN_FORMAT = """
+import numpy, torch, transformers
+class Packed(torch.utils.data.Dataset):
+    def __init__(self, prefix):
+        self.tokens = numpy.memmap(f"{prefix}.idx", mode="r")
+    def __getitem__(self, number):
+        return dict(input_ids=self.tokens[number], labels=self.tokens[number])
+arguments = transformers.TrainingArguments("out", deepspeed="zero3.json")
+model = transformers.AutoModelForCausalLM.from_pretrained("acme/llama-7b")
+transformers.Trainer(model, arguments, train_dataset=Packed("/corpus/books")).train()
+"""
+
+
+def test_a_dataset_in_a_format_of_its_own_gets_tokens(tmp_path):
+    status, text = run(tmp_path, "--tiny", "train.py", script=OWN_FORMAT, HF_HUB_OFFLINE="1")
+    assert (status, "stand in for Packed, which lacks /corpus/books.idx" in text) == (0, True)
+
+
+@nightly
+def test_an_old_trainer_takes_the_configs_optimizer_only_with_its_scheduler(tmp_path):
+    optimizer = {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}
+    scheduler = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto"}}}
+    for sections, expected in (optimizer, 1), ({}, 0), (optimizer | scheduler, 0):
+        (tmp_path / "ds.json").write_text(json.dumps(CONFIG | sections))
+        script = TRAINER.replace('"out", bf16=True', f'"out{len(sections)}", deepspeed="ds.json"')
+        status, text = on(tmp_path, "transformers 4.30.2", script)
+        assert (status, 'or add a "scheduler"' in text) == (expected, bool(expected))

@@ -15,6 +15,14 @@ from pytest_zero3.script.plan import Plan
 OUT_OF_STEP = re.compile(
     r"^(Timeout|Crash):|disagreement|[Dd]etected mismatch|tracing error|gloo|invalid tensor size"
 )
+#: The trait of a run in which a partitioned model generated without synced_gpus.
+UNSYNCED = "generates_unsynced"
+_ENDS_APART = Cause(
+    "",
+    "",
+    "a rank whose texts had ended left generate(), while the others still needed its partitions",
+    "pass synced_gpus=True to generate",
+)
 _LEAVES_IN_CONFIG = Version("0.18")
 _MEDIA = re.compile(r"visual|vision|audio|multi_modal|mm_projector")
 
@@ -29,6 +37,8 @@ def first_branch(plan: Plan, situation: Situation) -> Cause | None:
     logs = [file.read_text().splitlines() for file in files if file.exists()]
     # A log that ends early is that of a rank which waits or has died, and says nothing.
     calls = next((each for each in zip(*logs, strict=False) if len(set(each)) > 1), None)
+    if UNSYNCED in situation.traits and len(set(map(tuple, logs))) > 1:
+        return _ENDS_APART
     if not calls:
         return None
     other = next(rank for rank, call in enumerate(calls) if call != calls[0])

@@ -78,13 +78,6 @@ CAUSES = [
         error=r"^KeyError: 'param_groups'", place=r"/optim/optimizer\.py load_state_dict [^\n]*\Z"
     ),
     Cause(
-        r"expected dtype \S+ for `end`",
-        "(?i)muon",
-        "loading a checkpoint turns Muon's momentum into fp32, while the gradients stay in 16 bits",
-        "upgrade deepspeed to 0.19.7",
-        needs_stage_3=False,
-    ),
-    Cause(
         r"Weights only load failed",
         r" (load_checkpoint|_load_rng_state|_load_optimizer_and_scheduler) ",
         "since torch 2.6, torch.load refuses classes that this release of the library puts in its "

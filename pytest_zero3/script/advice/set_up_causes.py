@@ -37,6 +37,20 @@ CAUSES = [
         needs_stage_3=False,
     ),
     Cause(
+        r"Found `optimizer` configured in the DeepSpeed config, but no `scheduler`",
+        "",
+        "this Trainer cannot put a scheduler of its own on an optimizer that DeepSpeed builds",
+        'remove "optimizer" from the DeepSpeed config, or add a "scheduler" to it',
+        needs_stage_3=False,
+    ),
+    Cause(
+        r"Passing `optimizers` is not allowed if",
+        "",
+        "this Trainer takes no ready-made optimizer under DeepSpeed, as LoRA+ and GaLore pass one",
+        f"build it in create_optimizer of a subclass of Trainer, and pass none; {OR_A_LIBRARY}",
+        needs_stage_3=False,
+    ),
+    Cause(
         r"DeepSpeed config values that mismatch TrainingArguments",
         "",
         "the DeepSpeed config, or the mixed_precision of accelerate's YAML, gives other values "

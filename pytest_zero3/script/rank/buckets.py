@@ -109,9 +109,14 @@ def _size(value: object) -> int:
 def scaled(bucket: int, sizes: list[tuple[int, int]]) -> int:
     """``sizes`` has the real and the tiny size of each gradient.
 
-    One that is larger than the bucket takes another path through DeepSpeed.
+    One that is larger than the bucket takes another path through DeepSpeed. So does one that just
+    fills it, as an attention matrix does under "auto". That counts first, if any still overflows.
     """
-    if too_large := [tiny for real, tiny in sizes if real > bucket]:
+    too_large = [tiny for real, tiny in sizes if real > bucket]
+    exact = max((tiny for real, tiny in sizes if real == bucket), default=0)
+    if exact and exact < max(too_large, default=math.inf):
+        return exact
+    if too_large:
         return max(min(too_large) - 1, 1)
     largest_real, largest_tiny = map(max, zip(*sizes, strict=True))
     return int(bucket * largest_tiny // max(largest_real, 1))

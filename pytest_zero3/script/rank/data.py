@@ -20,7 +20,7 @@ from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.script.data_forms import ANY, FORMS, ROWS, Row, read_rows, rows
+from pytest_zero3.script.data_forms import ANY, FORMS, ROWS, Row, is_column, read_rows, rows
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.rank import columns, images
 from pytest_zero3.script.rank.journal import callers, note, script_line
@@ -87,6 +87,19 @@ def _read_by_rewards() -> list[str]:
     names = {name for each in signatures for name in re.findall(r"(?:^|,)\s*(\w+)", each)}
     names |= {"solution"} if "accuracy_reward" in source else set()
     return sorted(names - _GIVEN_TO_REWARDS)
+
+
+def _insisted_on() -> list[str]:
+    """A script that knows several layouts tests for the columns of each. It gets the first."""
+    source = _posted_text()
+    tests = re.findall(r"(?m)^ *if (.* in .*\bcolumn_names\b.*):$", source)
+    insists = re.search(r"raise \w+\(.*column", source)
+    layouts = (re.findall(r"""["'](\w+)["'] in """, each) for each in tests if insists)
+    return next((each for each in layouts if each and all(map(is_column, each))), [])
+
+
+#: By form, what finds the further columns that a script needs from the start.
+_MORE_COLUMNS = {"prompt": _read_by_rewards, "chat-prompt": _read_by_rewards, "text": _insisted_on}
 
 
 def chosen_for(plan: Plan, names: list[str]) -> str | None:
@@ -164,7 +177,7 @@ def install(plan: Plan) -> None:
         form, every = images.choose(choice, _AS_CHAT.get(usual, usual), name)
         choice = form if every else choice or usual
         found = rows_for(name, choice)
-        if choice in ("prompt", "chat-prompt") and (more := _read_by_rewards()):
+        if more := _MORE_COLUMNS.get(choice, list)():
             found = [row | other for row, other in zip(found, rows(more), strict=True)]
         data = _table(found)
         data = images.as_column(plan, data, every) if every else data

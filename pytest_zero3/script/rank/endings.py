@@ -10,7 +10,9 @@ import zlib
 from typing import Any
 
 from pytest_zero3 import patching
-from pytest_zero3.script.rank.journal import note
+from pytest_zero3.script.advice.branches import UNSYNCED
+from pytest_zero3.script.rank.journal import callers, note, tell
+from pytest_zero3.script.rank.observe import is_placeholder
 
 #: The fewest tokens of a text, and by how many the average one is longer.
 _FEWEST, _FURTHER = 2, 12
@@ -41,7 +43,11 @@ class Ending:
 
 def install() -> None:
     @patching.wrap("end-texts")
-    def get_logits_processor(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def get_logits_processor(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Any:
+        scope = next(callers())[1].f_locals
+        is_synced = scope.get("generation_mode_kwargs", scope).get("synced_gpus", True)
+        if not is_synced and any(map(is_placeholder, model.parameters())):
+            tell({"kind": "traits", "words": [UNSYNCED]})
         processors = wrapped(*args, **kwargs)
         config = args[0] if args else kwargs.get("generation_config")
         ends = getattr(config, "eos_token_id", None)

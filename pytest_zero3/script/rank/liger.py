@@ -37,8 +37,7 @@ def turn_off(settings: dict[str, Any]) -> dict[str, Any]:
 
 def install() -> None:
     if _can_run():
-        # Its chunked losses are compiled by default, which on a CPU would need a C++ compiler.
-        os.environ |= {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1"}
+        os.environ["TRITON_INTERPRET"] = "1"
         patching.wrap("interpret-in-fp32")(_run_kernel)
         patching.wrap("interpret-empty-reads")(_load)
         patching.wrap("interpret-floats")(_as_tensor)

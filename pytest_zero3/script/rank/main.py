@@ -39,6 +39,7 @@ from pytest_zero3.script.rank import (
     metrics,
     observe,
     optimizers,
+    own_datasets,
     peft,
     persistence,
     raising,
@@ -52,6 +53,7 @@ from pytest_zero3.script.rank import (
     torch,
     transformers,
     twins,
+    unheeded,
     writes,
 )
 from pytest_zero3.script.rank.live import Models
@@ -96,6 +98,7 @@ def install(plan: Plan, device: str) -> None:
         shards.install()
         data.install(plan)
         data_files.install(plan)
+        own_datasets.install()
         folders.install(plan)
         absent.install()
         metrics.install()
@@ -103,6 +106,7 @@ def install(plan: Plan, device: str) -> None:
         choices.install(plan)
         llmtuner.install(plan)
         gradients.install()
+        unheeded.install()
     llamafactory.install(plan)
     axolotl.install(plan, device)
     restores.install(plan)

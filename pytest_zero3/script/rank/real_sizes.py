@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from pytest_zero3.tiny.constraints import Values
-from pytest_zero3.tiny.names import width_in_name
+from pytest_zero3.tiny.names import inner_factor, width_in_name
 from pytest_zero3.tiny.shrink import at_full_width
 from pytest_zero3.tiny.sizes import WIDTHS
 from pytest_zero3.unsharded import unsharded
@@ -24,8 +24,8 @@ _WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?
 
 #: By model name, and by type for copies that have lost it: the real config and the small one.
 _configs: dict[str, tuple[Values | None, Values]] = {}
-#: By the same keys, the width that a stand-in's name suggests.
-_named_widths: dict[str, int | None] = {}
+#: By the same keys, the model's name, which suggests a stand-in's sizes.
+_names: dict[str, str] = {}
 
 
 class RealSizes(NamedTuple):
@@ -41,7 +41,7 @@ def remember(name: str, real: Values | None, small: Values) -> None:
     """Where the ``real`` config is unknown, its type's defaults are taken, at the name's size."""
     for key in (name, f"type:{small.get('model_type')}"):
         _configs.setdefault(key, (real, small))
-        _named_widths.setdefault(key, width_in_name(name))
+        _names.setdefault(key, name)
 
 
 def has_small_model() -> bool:
@@ -74,29 +74,32 @@ def _real_model(model: Any) -> Any:
     """The real model on the meta device, with the twin's layers. None if this is no twin."""
     config = model.config
     key = next(filter(_configs.get, [str(config.name_or_path), f"type:{config.model_type}"]), None)
-    return _on_meta(model, *_configs[key], _named_widths[key]) if key else None
+    return _on_meta(model, *_configs[key], _names[key]) if key else None
 
 
-def _widened(values: Values, width: int | None) -> Values:
-    """The same config with heads of the same size, and as many as fill this width."""
+def _widened(values: Values, name: str) -> Values:
+    """The same config with heads of the same size, and as many as fill the name's width."""
+    width = width_in_name(name)
     if isinstance(text := values.get("text_config"), dict):
-        return values | {"text_config": _widened(text, width)}
+        return values | {"text_config": _widened(text, name)}
     own, heads = values.get("hidden_size"), values.get("num_attention_heads")
     if not (width and own and heads) or width * heads % own:
         return values
     names = "hidden_size", "num_attention_heads", "intermediate_size", "ffn_dim"
-    scaled = {name: values[name] * width // own for name in names if values.get(name)}
+    scaled = {key: values[key] * width // own for key in names if values.get(key)}
+    if factor := inner_factor(name):
+        scaled["intermediate_size"] = round(width * factor)
     if values.get("num_key_value_heads") == heads:
         scaled["num_key_value_heads"] = scaled["num_attention_heads"]
     return values | scaled
 
 
-def _on_meta(model: Any, real: Values | None, layers: Values, width: int | None = None) -> Any:
+def _on_meta(model: Any, real: Values | None, layers: Values, name: str = "") -> Any:
     """A model of the same class, as wide as ``real`` and with the layers of the other config."""
     cls = type(model.config)
     with unsharded(), sys.modules["torch"].device("meta"):
         try:
-            wide = at_full_width(real or _widened(cls().to_dict(), width), layers)
+            wide = at_full_width(real or _widened(cls().to_dict(), name), layers)
             if layers.get("model_type") != model.config.model_type:  # The text part of a model.
                 wide = wide.get("text_config", wide)
             return type(model)(cls.from_dict(copy.deepcopy(wide)))

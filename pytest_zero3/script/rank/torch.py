@@ -7,6 +7,7 @@ takes the same branches as it did for the reporter. A framework's ``set_device``
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import re
 import sys
@@ -22,6 +23,7 @@ from pytest_zero3.script.rank.journal import called_by_script, callers, note
 #: DeepSpeed's CPU accelerator gives its current device as a text of digits.
 _CUDA = re.compile(r"cuda(:\d+)?|\d+")
 _MEMORY = 80 << 30
+_COMPILE_HELPERS = ("deepspeed", "liger_kernel")
 NO_CPU_QUANTIZING = "transformers<4.45"
 _QUANTIZING = (
     *("is_bitsandbytes_available", "from_pretrained", "validate_environment", "update_device_map"),
@@ -189,6 +191,12 @@ def _do_without_cuda() -> None:
         args, kwargs = _swap(args, kwargs, "nccl", "gloo", "gloo in place of NCCL")
         kwargs.pop("device_id", None)
         kwargs.pop("device_ids", None)
+        return wrapped(*args, **kwargs)
+
+    @patching.wrap("eager-helpers")
+    def compile_(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if args and inspect.isfunction(args[0]) and next(callers())[0] in _COMPILE_HELPERS:
+            return args[0]
         return wrapped(*args, **kwargs)
 
     @patching.wrap("cpu-mesh")

@@ -17,9 +17,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from pytest_zero3 import patching
-from pytest_zero3.frames import is_users
 from pytest_zero3.script.plan import Plan
-from pytest_zero3.script.rank.journal import callers, script_line, take_first
+from pytest_zero3.script.rank.journal import callers, is_projects, script_line, take_first
 from pytest_zero3.script.rank.live import Models
 from pytest_zero3.script.safety.guard import Guard
 from pytest_zero3.script.safety.ledger import Ledger
@@ -165,12 +164,12 @@ class Watch:
         if self._ends_at_save:  # It has got further than the run that it is compared with.
             os._exit(0)
         # A script's own function may have the name of a library's saver.
-        names = [each.f_code.co_name for each in frames if not is_users(each.f_code.co_filename)]
+        names = [each.f_code.co_name for each in frames if not is_projects(each.f_code.co_filename)]
         if "shutil" in modules:
             return Write(self._rank, script_line(), "copy")
         if any(name.endswith(_CONVERTER) for name in modules):
             return Write(self._rank, script_line(), "ranks", None, names, in_turn)
-        depth = next((n for n, f in enumerate(frames) if is_users(f.f_code.co_filename)), None)
+        depth = next((n for n, f in enumerate(frames) if is_projects(f.f_code.co_filename)), None)
         moment, origin = self._models.capture(), _origin(frames[:depth])
         write = Write(self._rank, script_line(), "live", moment, names, in_turn, depth, origin)
         return replace(write, steps=self._models.steps)
