@@ -23,8 +23,8 @@ def test_no_two_classes_have_one_name():
 def test_one_module_reads_deepspeeds_attributes():
     def reads(node):
         name = getattr(node, "attr", None) or getattr(node, "value", None)
-        # ds_config and ds_version are keys of a rank file, and no parameter's attributes.
-        return isinstance(name, str) and re.fullmatch(r"ds_(?!config$|version$)[a-z_]+", name)
+        # ds_config and ds_version are keys of a rank file, and ds_type is one of axolotl's.
+        return isinstance(name, str) and re.fullmatch(r"ds_(?!config$|version$|type$)[a-z_]+", name)
 
     readers = {file for file, tree in TREES.items() if any(map(reads, ast.walk(tree)))}
     assert readers == {"weights/partitions.py"}

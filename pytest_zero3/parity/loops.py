@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,8 @@ def _accelerate(training: Training) -> Any:
     return engine
 
 
-def _trainer(training: Training) -> Any:
+def _trainer(training: Training, *, counts_tokens: bool = False) -> Any:
+    """Most language models divide their loss by the tokens of a step, which Trainer counts."""
     libraries.require("through='trainer'", "transformers", "accelerate")
     from transformers import Trainer
 
@@ -63,7 +65,10 @@ def _trainer(training: Training) -> Any:
             return self.lr_scheduler
 
         def compute_loss(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-            return training.loss(model, next(batches))
+            is_counted = counts_tokens and kwargs.get("num_items_in_batch") is not None
+            return training.loss(model, next(batches)) / (
+                training.accumulation if is_counted else 1
+            )
 
     options = {
         "max_steps": training.steps,
@@ -76,9 +81,9 @@ def _trainer(training: Training) -> Any:
     args = transformers.training_args(None, copy.deepcopy(training.config), output, options)
     # The rows only pace the loop: the loss makes its own batch.
     rows = training.steps * training.accumulation * args.train_batch_size * args.world_size
-    trainer = OnOurBatches(model, args, train_dataset=[{"row": row} for row in range(rows)])
-    # Trainer asks this of a compute_loss that takes no account of num_items_in_batch.
-    trainer.model_accepts_loss_kwargs = False
+    row = {"labels": [0, 0]} if counts_tokens else {"row": 0}
+    trainer = OnOurBatches(model, args, train_dataset=[row] * rows)
+    trainer.model_accepts_loss_kwargs = counts_tokens
     trainer.train()
     return trainer.model_wrapped
 
@@ -105,5 +110,6 @@ LOOPS: dict[str, Loop] = {
     "engine": _engine,
     "accelerate": _accelerate,
     "trainer": _trainer,
+    "trainer_tokens": partial(_trainer, counts_tokens=True),
     "fabric": _fabric,
 }

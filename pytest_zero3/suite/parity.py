@@ -43,6 +43,7 @@ LOOPS = {
     "boundaries": "deepspeed",
     "accelerate": "accelerate",
     "trainer": "transformers",
+    "trainer_tokens": "transformers",
     "fabric": "lightning",
     "fabric_engine": "lightning",
 }

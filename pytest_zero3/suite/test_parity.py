@@ -34,6 +34,7 @@ AT_EVERY_STAGE = [
         row("engine", "scattered", stage=2),
         row("engine", "offload_param", stage=3),
         *AT_EVERY_STAGE,
+        row("trainer_tokens", "accumulation"),
         row("engine", "accumulation", "bf16"),
         row("engine", "adamw", "recomputed"),
         row("engine", "reused", "recomputed"),

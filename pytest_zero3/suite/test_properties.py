@@ -81,7 +81,8 @@ def avoids_open_bugs(features: set[str]) -> bool:
 LOOPS = [
     pytest.param(loop, marks=getattr(pytest.mark, library))
     for loop, library in parity.LOOPS.items()
-    if DEEP or loop == "engine"
+    # trainer_tokens differs from trainer in one division, which a row of test_parity covers.
+    if (DEEP and loop != "trainer_tokens") or loop == "engine"
 ]
 TRAININGS = {
     "features": st.sets(st.sampled_from(FEATURES)).filter(avoids_open_bugs),

@@ -160,7 +160,10 @@ SILENT: dict[str, Callable[[dict[str, Any], str], bool]] = {
     "only-fp16-is-clipped": lambda c, _: (
         bool(c.get("gradient_clipping")) and not c.get("fp16", {}).get("enabled")
     ),
-    "prescaled-loss-divided-again": lambda c, by: _accumulates(c) and by == "transformers",
+    **dict.fromkeys(
+        ("prescaled-loss-divided-again", "counted-loss-divided-again", "mean-loss-divided-twice"),
+        lambda c, by: _accumulates(c) and by == "transformers",
+    ),
     "fp32-sums-train-nothing": lambda c, _: _sums_in_fp32(c),
     "fp32-sums-skip-a-reduction": lambda c, _: _sums_in_fp32(c),
     "offloaded-fp32-sums-not-averaged": lambda c, _: _sums_in_fp32(c) and _offloads(c),
