@@ -229,7 +229,7 @@ def test_endings(tmp_path, script, expected, words):
     ("args", "cause"),
     [
         ([], "name a script"),
-        (["axolotl", "train", "a.yaml"], "axolotl: no such file; give a Python script, or"),
+        (["xtuner", "train", "a.yaml"], "xtuner: no such file; give a Python script, or"),
         (["--tiny", "--data=x=absent.json", "train.py"], "neither a file nor a form"),
         (["--data=chat", "train.py"], "add --tiny"),
         (["--config=none.json", "train.py"], "none.json: No such file"),

@@ -58,7 +58,7 @@ def test_bad_input_is_refused_with_its_fix(zero_world):
         ({"gradient_accumulation_steps": "auto"}, "must be a whole number"),
         ({"gradient_clipping": "auto"}, "must be a number"),
         ({"fp16": {"enabled": True}}, "cannot follow the config's 'fp16'"),
-        ({"through": "lightning"}, "one of engine, accelerate, trainer, fabric"),
+        ({"through": "lightning"}, "one of engine, accelerate, trainer, trainer_tokens, fabric"),
         ({"through": lambda training: training.model()}, "must return the DeepSpeed engine"),
         ({"through": another_model}, "holds another model"),
     ]

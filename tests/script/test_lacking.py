@@ -64,7 +64,7 @@ def test_a_library_that_the_script_has_outgrown():
         ("TypeError: forward() got an unexpected keyword argument 'a'", set()),
         (
             "ValueError: Some keys are not used by the HfArgumentParser: ['a']",
-            {"trl", "llamafactory", "llmtuner", "ms-swift"},
+            {"trl", "llamafactory", "llmtuner", "ms-swift", "axolotl"},
         ),
     ],
 )

@@ -27,25 +27,6 @@ def test_an_initialiser_is_lost_unless_the_weight_is_gathered(tmp_path, gathers)
     assert (status, text.count("initialised by train.py")) == ((0, 0) if gathers else (1, 2))
 
 
-SCHEDULES = f"""{ENGINE}
-net = torch.nn.Linear(9, 9)
-groups = [{{"params": [], "lr": 0.1}}, {{"params": [*net.parameters()], "lr": 0.002}}]
-optimizer = torch.optim.AdamW(groups[FIRST:])
-scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)
-config = {{"train_batch_size": 2, "zero_optimization": {{"stage": 2}}}}
-engine = deepspeed.initialize(None, net, optimizer, lr_scheduler=scheduler, config=config)[0]
-step(engine)
-engine.save_checkpoint("out")
-"""
-
-
-@pytest.mark.parametrize(("first", "expected"), [(0, 1), (1, 0)])
-def test_an_empty_group_gives_its_rate_to_the_next(tmp_path, first, expected):
-    script = SCHEDULES.replace("FIRST", str(first))
-    status, text = run(tmp_path, "--tiny", "--narrow=0", "train.py", script=script)
-    assert (status, text.count("expected 0.002, found 0.1")) == (expected, expected)
-
-
 OWN_CLASS = f"""{ENGINE}
 import huggingface_hub, peft, transformers
 from pytest_zero3.script.rank.real_sizes import real_sizes

@@ -21,8 +21,10 @@ from pytest_zero3.weights.checker import Checker
 from pytest_zero3.weights.checks.configs import ConfigCheck
 from pytest_zero3.weights.findings import GATHER_FLAG, KINDS
 from pytest_zero3.weights.rescue.steps import Request, rescue
+from tests.cli.test_run import run
 from tests.nightly import nightly
 from tests.script.test_gradients import train
+from tests.script.worlds import ENGINE
 from tests.weights.helpers import llama, lora, moved, rewrite
 
 OPTIM = "zero_pp_rank_{}_mp_rank_00_optim_states.pt"
@@ -62,6 +64,26 @@ def fixes_in_the_source():
 
 def test_every_fix_is_followed_here():
     assert Advice.followed == {*(kind.fix for kind in KINDS.values()), *fixes_in_the_source()}
+
+
+SCHEDULES = f"""{ENGINE}
+net = torch.nn.Linear(9, 9)
+groups = [{{"params": [], "lr": 0.1}}, {{"params": [*net.parameters()], "lr": 0.002}}]
+optimizer = torch.optim.AdamW(groups[FIRST:])
+scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)
+config = {{"train_batch_size": 2, "zero_optimization": {{"stage": 2}}}}
+engine = deepspeed.initialize(None, net, optimizer, lr_scheduler=scheduler, config=config)[0]
+step(engine)
+engine.save_checkpoint("out")
+"""
+
+
+@fix("leave empty parameter groups out when you create the optimizer")
+def test_wrong_learning_rate(tmp_path, advice):
+    options = "--tiny", "--narrow=0", "train.py"
+    status, text = run(tmp_path, *options, script=SCHEDULES.replace("FIRST", "0"))
+    assert (status, advice.text in text, "expected 0.002, found 0.1" in text) == (1, True, True)
+    assert run(tmp_path, *options, script=SCHEDULES.replace("FIRST", "1"))[0] == 0
 
 
 @nightly
