@@ -11,6 +11,7 @@ from unittest.mock import patch
 _PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
 #: Begins the name under which that module keeps each of torch's functions that it replaces.
 _ORIGINAL = "_orig_torch_"
+_IS_ENABLED = "is_deepspeed_zero3_enabled"
 
 
 @contextmanager
@@ -30,9 +31,11 @@ def unsharded() -> Iterator[None]:
     with ExitStack() as stack:
         for module in ("transformers.integrations.deepspeed", "transformers.deepspeed"):
             stack.enter_context(switched(module, "_hf_deepspeed_config_weak_ref", None))
-        # axolotl and some scripts replace this with a function that always says yes.
+        # axolotl and some scripts replace this with a function that always says yes. The library's
+        # own stays, as a module that is first imported in here would keep ours.
         for module in ("transformers.integrations.deepspeed", "transformers.modeling_utils"):
-            stack.enter_context(switched(module, "is_deepspeed_zero3_enabled", lambda: False))
+            if getattr(sys.modules.get(module), _IS_ENABLED, bool)():
+                stack.enter_context(switched(module, _IS_ENABLED, lambda: False))
         if zero and is_in_init():
             stack.enter_context(_paused(zero))
         yield

@@ -69,3 +69,18 @@ def test_a_forced_zero_init_loads_rightly_and_a_published_pad_token_adds_no_row(
     for expected in ("llama-3-8b grows by 0", "mistral-7b grows by 0", "gpt2-x grows by 1"):
         assert expected in text
     assert (status, "all that was loaded is whole" in text) == (0, True)
+
+
+IMPORTS_LATE = """
+import transformers
+arguments = transformers.TrainingArguments("out", deepspeed="zero3.json")
+from pytest_zero3.unsharded import unsharded
+with unsharded():
+    from transformers.models.hubert import modeling_hubert
+print("knows of ZeRO-3:", modeling_hubert.is_deepspeed_zero3_enabled())
+"""
+
+
+def test_a_model_that_is_first_imported_for_a_twin_still_knows_of_zero_3(tmp_path):
+    _, text = run(tmp_path, "--tiny", "train.py", script=IMPORTS_LATE, HF_HUB_OFFLINE="1")
+    assert "knows of ZeRO-3: True" in text
