@@ -16,8 +16,9 @@ from pytest_zero3.output.status import Status
 from pytest_zero3.output.text import first_line, plain
 from pytest_zero3.script.command import Command
 from pytest_zero3.script.ending import BEFORE_ZERO, CPU_BUG
-from pytest_zero3.script.launch import Launch, resolve
+from pytest_zero3.script.launch import Launch
 from pytest_zero3.script.options import Options
+from pytest_zero3.script.resolve import resolve
 from pytest_zero3.script.run import Script, ScriptRun, own_launcher
 from pytest_zero3.script.sequence import run_script
 from pytest_zero3.settings import Settings

@@ -18,7 +18,6 @@ from pytest_zero3.output.secrets import read_sources
 from pytest_zero3.script import (
     invocation,
     late_saves,
-    launch,
     render,
     stack,
     stock,
@@ -28,6 +27,7 @@ from pytest_zero3.script.advice import not_reproduced
 from pytest_zero3.script.attempts import Attempt, Attempts
 from pytest_zero3.script.narrowing import conclusion
 from pytest_zero3.script.options import STOCK_MODEL, Options
+from pytest_zero3.script.resolve import resolve
 from pytest_zero3.script.run import Script, own_launcher
 from pytest_zero3.script.sequence import run_script
 from pytest_zero3.world.launcher import Launcher
@@ -115,7 +115,7 @@ def run(args: argparse.Namespace) -> int:
 
         wishes = args.stack, args.versions, overrides
         with stack.built(*wishes, posted, cwd, say, console.status) as environment:
-            found = launch.resolve(posted, options, cwd, environment)
+            found = resolve(posted, options, cwd, environment)
             if not sizes and (found.processes or 0) > found.size:
                 say(f"{found.size} ranks in place of {found.processes}; --zero-world-size chooses")
             shapes = list(itertools.product(stages or [None], sizes or [found.size]))
@@ -178,7 +178,7 @@ def run(args: argparse.Namespace) -> int:
         if faulty and not args.tiny:
             console.say("with --tiny, such a fault is narrowed down to a release or a setting")
         elif faulty and args.narrow > 0:
-            launch_in = partial(launch.resolve, posted, options, cwd)
+            launch_in = partial(resolve, posted, options, cwd)
             text = conclusion.narrow(launcher, faulty, launch_in, args.narrow, console.say)
             if text:
                 report(summary := replace(summary, narrowed=text))

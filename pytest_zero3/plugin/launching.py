@@ -18,8 +18,8 @@ from pytest_zero3.plugin.controller import Controller
 from pytest_zero3.plugin.selection import Shape
 from pytest_zero3.script import invocation
 from pytest_zero3.script.data_forms import checked
-from pytest_zero3.script.launch import resolve
 from pytest_zero3.script.options import Options
+from pytest_zero3.script.resolve import resolve
 from pytest_zero3.script.result import LaunchResult
 from pytest_zero3.script.run import Script
 from pytest_zero3.script.sequence import run_script

@@ -76,16 +76,15 @@ class Attempts:
             return
         if any(each["kind"] == "traits" and WITHOUT_LIGER in each["words"] for each in events):
             before = self._overrides
-            if self._again("that was without Liger", [LIGER]) and not self._stands(first):
+            if self._again("that was without Liger", [LIGER]):
+                self._prefer_a_verdict(first)
+            if self.counted is first:
                 self._overrides = before
 
-    def _stands(self, first: Attempt) -> bool:
-        """Whether the last attempt counts. One without a verdict gives way to one with."""
-        is_worse = first.status != Status.NO_VERDICT == self.counted.status
-        if is_worse:
+    def _prefer_a_verdict(self, first: Attempt) -> None:
+        if first.status != Status.NO_VERDICT == self.counted.status:
             self._say("that gave no verdict, so the earlier one stands")
             self.counted = first
-        return not is_worse
 
     def reach_late_save(self) -> None:
         """A step limit that the user gave stands."""
@@ -121,7 +120,7 @@ class Attempts:
         later = later_releases(report, chosen, used, outgrown)
         if later and self._again("the reporter may have had a later release", later):
             self.add_what_lacks()
-            self._stands(first)
+            self._prefer_a_verdict(first)
 
     def look_past_known_bugs(self, report: Path | None) -> None:
         """Known bugs in versions that were only guessed may stand in front of the reporter's."""

@@ -25,11 +25,6 @@ FORMS = {
     "chat-preference": ("prompt", "chosen", "rejected"),
     "chat-prompt": ("prompt",),
 }
-#: In these forms a label is a yes or a no, as in a column of the other name.
-_JUDGED: dict[tuple[str, ...], dict[str, str]] = {
-    FORMS["unpaired"]: {"label": "kto_tag"},
-    FORMS["stepwise"]: {"labels": "step_tags"},
-}
 #: The trainer's usual form, with an image in every so many rows.
 IMAGE_FORMS = {"images": 1, "some-images": 2}
 #: The name that stands for every data set that cannot be had.
@@ -66,8 +61,8 @@ def cell(column: str, number: int, *, as_chat: bool = False) -> Any:
         return [f"take {a}", answer]
     if _TOKENS.fullmatch(column):
         return [1 if column.endswith("mask") else 5 + (number + n) % 50 for n in range(16)]
-    if column in ("kto_tag", "step_tags"):
-        return bool(number % 2) if column == "kto_tag" else [True, bool(number % 2)]
+    if column == "kto_tag":
+        return bool(number % 2)
     if CLASS.fullmatch(column):
         return number % 2
     if _NUMBER.fullmatch(column):
@@ -89,11 +84,17 @@ def is_column(name: str) -> bool:
 def rows(columns: Sequence[str], *, as_chat: bool = False, speakers: bool = True) -> list[Row]:
     """Without ``speakers``, conversations are lists of messages, and not in ShareGPT's form."""
     like = {} if speakers else {"conversations": "messages"}
-    like |= _JUDGED.get(tuple(columns), {})
     return [
         {column: cell(like.get(column, column), number, as_chat=as_chat) for column in columns}
+        | _judgement(tuple(columns), bool(number % 2))
         for number in range(ROWS)
     ]
+
+
+def _judgement(columns: tuple[str, ...], is_good: bool) -> Row:
+    """In two forms a label is a yes or a no, and not a class."""
+    labels = {FORMS["unpaired"]: is_good, FORMS["stepwise"]: [True, is_good]}
+    return {columns[-1]: labels[columns]} if columns in labels else {}
 
 
 def parse_data(texts: Sequence[str]) -> dict[str, str]:

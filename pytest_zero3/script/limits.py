@@ -37,7 +37,7 @@ FLOORS = {
     "bitsandbytes": _Floor(Version("0.48"), Version("0.48.2"), datetime.date(2025, 10, 29)),
 }
 #: The first release of each framework that runs here.
-FIRST = {"llamafactory": "0.8.0", "llmtuner": "0.1.0", "ms-swift": "1.5.4", "axolotl": "0.5.0"}
+FIRST = {"llamafactory": "0.8.0", "llmtuner": "0.1.0", "ms-swift": "1.5.4", "axolotl": "0.6.0"}
 #: The first that has upper bounds on the libraries. Earlier ones would fit any report.
 FIRST_WITH_BOUNDS = FIRST | {"ms-swift": "2.6"}
 #: It is new enough for torch, and still has that module.

@@ -80,7 +80,6 @@ class Needs:
         named |= {USUAL[module] for module in (modules - own) & USUAL.keys()}
         named |= (modules - own) & FRAMEWORKS
         named |= {"bitsandbytes"} if any(map(_QUANTIZES.search, texts)) else set()
-        named |= {"bitsandbytes"} if "axolotl" in named else set()  # It always imports that.
         named |= {"sentencepiece"} if any(map(_SLOW_TOKENIZER.search, texts)) else set()
         named |= {"peft"} if "--use_peft" in posted.words else set()
         is_checkout = (cwd / "swift" / "__init__.py").exists()

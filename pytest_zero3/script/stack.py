@@ -45,7 +45,9 @@ from pytest_zero3.stacks.spec import (
 )
 
 #: What these need for training, although they do not require it.
-_COMPANIONS = {"transformers": "accelerate"}
+_COMPANIONS = {"transformers": "accelerate", "axolotl": "bitsandbytes"}
+#: What these get in place of their own pins, which do not run here.
+_IN_PLACE = {LIGER: [INTERPRETER], "axolotl": [INTERPRETER, "packaging>=24"]}
 #: Until then libraries imported setuptools' ``pkg_resources`` without requiring it.
 _PKG_RESOURCES_WAS_USUAL = datetime.date(2024, 7, 1)
 #: Until then ms-swift took a modelscope that pins a setuptools too old for torch.
@@ -77,8 +79,7 @@ def built(
     with Cache() as cache:
         builder = Builder(cache, status)
         stack = choose(name, report, overrides, needs, builder, say)
-        if _needs_interpreter(_by_name(overrides)):
-            overrides = (Override.parse(INTERPRETER), *overrides)
+        overrides = (*map(Override.parse, _in_place(_by_name(overrides))), *overrides)
         environment = builder.build(stack, overrides)
         for note in environment.notes():
             say(note)
@@ -123,6 +124,7 @@ def choose(
                 dates.append(found.posted)
             elif wish.specifier or not (dates or base.date):
                 dates += filter(None, [_newest(wish).date])
+    said = tuple((name, str(mention.version)) for name, mention in found.first.items())
     if not pins and found.posted and not name:
         dates = [found.posted]
     elif not pins:
@@ -130,7 +132,7 @@ def choose(
             say(f"no version in {report} can be used, so the stack is '{base.name}'")
         if report and not unread:
             say("for the releases of the report's day, add a line to it such as: date: 2025-02-07")
-        return base
+        return replace(base, reported=said)
     source = str(report or " and ".join(pins))
     gaps = {*imports, *(_COMPANIONS[each] for each in {*imports, *pins} & _COMPANIONS.keys())}
     # A layer over the finished stack could not move what these depend on.
@@ -160,10 +162,8 @@ def choose(
         text = f"{gap}=={floor.replacement}" if floor and date and date < floor.day else gap
         text = f"{gap}=={told[gap]}" if gap in told else text
         kept[gap] = Pin(Requirement(text), f"{source}: {gap}")
-    if _needs_interpreter({*gaps, *pins, *replaced}):
-        kept["triton"] = Pin(Requirement(INTERPRETER), source)
-    if "axolotl" in pins:  # It pins these to releases that do not run here.
-        kept["packaging"] = Pin(Requirement("packaging>=24"), source)
+    for own in map(Requirement, _in_place({*gaps, *pins, *replaced})):
+        kept[own.name] = Pin(own, source)
     without = base.without | (BUILT_FOR_ONE_TORCH if pins.keys() & FRAMEWORKS else set())
     without |= FOR_A_GPU - replaced.keys() - kept.keys()
     stack = Stack(Path(source).name, tuple((kept | pins).values()), date, without, source=source)
@@ -177,7 +177,6 @@ def choose(
             else date and date < floor.day
         )
     }
-    said = tuple((name, str(mention.version)) for name, mention in found.first.items())
     stack = replace(stack, too_old=frozenset(too_old), reported=said, reported_date=date)
     loose = {
         n
@@ -199,10 +198,12 @@ def choose(
     return stack
 
 
-def _needs_interpreter(packages: Collection[str]) -> bool:
+def _in_place(packages: Collection[str]) -> list[str]:
     """A torch for GPUs comes with the Triton that it needs."""
-    has_own = "triton" in distributions.closure("torch", distributions.installed_here())
-    return bool({LIGER, "axolotl"} & {*packages}) and not has_own
+    wanted = {each for name in packages for each in _IN_PLACE.get(name, ())}
+    if wanted and "triton" in distributions.closure("torch", distributions.installed_here()):
+        wanted.discard(INTERPRETER)
+    return sorted(wanted)
 
 
 def _first_to_try(framework: str, day: datetime.date | None) -> Version:

@@ -8,9 +8,9 @@ import pytest
 from pytest_zero3 import Zero3Error
 from pytest_zero3.configs import config_file
 from pytest_zero3.script import command, invocation, versions
-from pytest_zero3.script.launch import resolve
 from pytest_zero3.script.needs import Needs
 from pytest_zero3.script.options import Options
+from pytest_zero3.script.resolve import resolve
 from tests.nightly import nightly
 
 FLAT_YAML = """\

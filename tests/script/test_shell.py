@@ -6,8 +6,8 @@ import pytest
 
 from pytest_zero3 import Zero3Error
 from pytest_zero3.script import invocation, shell
-from pytest_zero3.script.launch import resolve
 from pytest_zero3.script.options import Options
+from pytest_zero3.script.resolve import resolve
 from tests.cli.test_run import run
 from tests.script.worlds import ENGINE, entries
 

@@ -37,10 +37,9 @@ def first_branch(plan: Plan, situation: Situation) -> Cause | None:
     logs = [file.read_text().splitlines() for file in files if file.exists()]
     # A log that ends early is that of a rank which waits or has died, and says nothing.
     calls = next((each for each in zip(*logs, strict=False) if len(set(each)) > 1), None)
-    if UNSYNCED in situation.traits and len(set(map(tuple, logs))) > 1:
-        return _ENDS_APART
+    ends_apart = UNSYNCED in situation.traits and len(set(map(tuple, logs))) > 1
     if not calls:
-        return None
+        return _ENDS_APART if ends_apart else None
     other = next(rank for rank, call in enumerate(calls) if call != calls[0])
     (name, block), (other_name, other_block) = calls[0].split("\t"), calls[other].split("\t")
     seen = f"rank 0 called {name} where rank {other} called {other_name}"
@@ -50,6 +49,8 @@ def first_branch(plan: Plan, situation: Situation) -> Cause | None:
     elif _MEDIA.search(seen):
         cause = f"the ranks' batches hold different kinds or numbers of images or sounds: {seen}"
         fix = "give every batch the same kinds, with a dummy one that takes no loss if need be"
+    elif ends_apart:
+        return _ENDS_APART
     else:
         cause = f"the model branches on its data or at random, as with layer drop: {seen}"
         fix = "have every rank take the same branch, or run both and weight the unwanted one by 0"

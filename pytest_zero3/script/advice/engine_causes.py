@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pytest_zero3.script.advice.cause import ON_START, OR_A_LIBRARY, Cause
-from pytest_zero3.script.advice.known import RESUMED
 
 #: The trait of a script whose Trainer built an engine to evaluate with.
 EVALUATED_FIRST = "evaluated_first"
@@ -115,16 +114,9 @@ _LIFE = [
     Cause(
         r"expected dtype \S+ for `end`",
         "(?i)muon",
-        "loading a checkpoint turns Muon's momentum into fp32, while the gradients stay in 16 bits",
+        "a loaded checkpoint or the dtype of grad_accum_dtype has put Muon's momentum in fp32, "
+        "while the gradients stay in 16 bits",
         "upgrade deepspeed to 0.19.7",
-        needs_stage_3=False,
-        trait=RESUMED,
-    ),
-    Cause(
-        r"expected dtype \S+ for `end`",
-        "(?i)muon",
-        "Muon's momentum has the dtype of grad_accum_dtype, while the gradients stay in 16 bits",
-        'remove "data_types" from the config, or upgrade deepspeed to 0.19.7',
         needs_stage_3=False,
     ),
     Cause(

@@ -8,9 +8,9 @@ import zlib
 from typing import Any
 
 from pytest_zero3 import patching
-from pytest_zero3.script.data_forms import ANY, FORMS, Row, rows
+from pytest_zero3.script.data_forms import ANY, FORMS, IMAGE_FORMS, Row, rows
 from pytest_zero3.script.plan import Plan
-from pytest_zero3.script.rank import configs, data, images
+from pytest_zero3.script.rank import configs, data
 from pytest_zero3.script.rank.arguments import MOST_TOKENS
 from pytest_zero3.script.rank.journal import change, lower, note
 
@@ -62,9 +62,11 @@ def _entry(plan: Plan, entry: dict[str, Any], config: Any) -> dict[str, Any]:
         return entry
     usual = "unpaired" if config["rl"] == "kto" else "chat"
     usual = "preference" if config["rl"] in ("dpo", "ipo", "orpo", "simpo") else usual
-    choice, _ = images.choose(choice or plan.data.get(ANY), usual, name)
-    found = data.rows_for(name, choice)
-    found = _rows(entry, choice) if choice in FORMS else found
+    if (choice := choice or plan.data.get(ANY) or usual) in IMAGE_FORMS:
+        note(f"the rows for {name} have no images, as none are made up for axolotl")
+        choice = usual
+    own = {choice.removeprefix("chat-"): _rows(entry, choice)} if choice in FORMS else {}
+    found = data.rows_for(name, choice, own)
     kept = {key: value for key, value in entry.items() if key not in _OF_THE_FILES}
     # Ranks find what the first has prepared by the hash of this path, so all must have the same.
     file = os.path.join(plan.scratch, f"data-{zlib.crc32(repr(entry).encode())}.jsonl")

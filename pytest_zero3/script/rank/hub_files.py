@@ -40,7 +40,7 @@ def _write_weights(name: str, folder: str) -> None:
 def _load_state(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Any:
     """The real file was saved from this class, so it has its keys, at their full shapes."""
     state, args = take_first(args, kwargs, "state_dict")
-    if called_by_script() and frozenset(state) in _written:
+    if _written and called_by_script() and frozenset(state) in _written:
         own = model.state_dict(keep_vars=True)
         if own.keys().isdisjoint(state):
             note(f"random weights for {type(model).__name__} stand in for those in its file")

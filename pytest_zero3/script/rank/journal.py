@@ -70,14 +70,18 @@ def lower(settings: dict[str, Any], name: str, most: int) -> None:
         change(settings, name, most)
 
 
+def _frames() -> Iterator[tuple[str, FrameType]]:
+    """Each calling frame outside this module, with its module's name."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if (module := str(frame.f_globals.get("__name__"))) != __name__:
+            yield module, frame
+
+
 def callers(*passing: str) -> Iterator[tuple[str, FrameType]]:
     """Yield each calling frame with its top package, leaving out ours and those in ``passing``."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in ("pytest_zero3", "wrapt", *passing):
+    for module, frame in _frames():
+        if (package := module.partition(".")[0]) not in ("pytest_zero3", "wrapt", *passing):
             yield package, frame
-        frame = frame.f_back
 
 
 def _is_scripts(package: str, frame: FrameType) -> bool:
@@ -90,8 +94,7 @@ def called_by_script(*passing: str) -> bool:
 
 def called_straight_by_script(patch: str) -> bool:
     """Whether only this module lies between. Our checks run inside the script's calls too."""
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        module = str(frame.f_globals.get("__name__"))
+    for module, frame in _frames():
         if not module.startswith((patch, "wrapt", "pytest_zero3.patching")):
             package = module.partition(".")[0]
             return package != "pytest_zero3" and _is_scripts(package, frame)
