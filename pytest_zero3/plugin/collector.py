@@ -17,6 +17,7 @@ import pytest
 from pytest_zero3.frameworks import engines
 from pytest_zero3.patching import shims
 from pytest_zero3.plugin import _compat, parameters, rank
+from pytest_zero3.plugin.parameters import unique_id
 from pytest_zero3.weights import buffers
 from pytest_zero3.world.messages import CannotFork, Setup, TestOrder
 from pytest_zero3.world.wire import Channel
@@ -81,15 +82,15 @@ class Collector:
     def pytest_make_collect_report(self, collector: Any) -> Generator[None, Any, Any]:
         if not isinstance(collector, pytest.Module) or not self.setup["warm"]:
             return (yield)
-        if collector.nodeid in self.setup["cold_modules"]:
+        if unique_id(collector) in self.setup["cold_modules"]:
             collector.collect = list  # type: ignore[method-assign]
         before = forking.threads()
         report = yield
-        self._started_by |= dict.fromkeys(forking.threads().keys() - before, collector.nodeid)
+        self._started_by |= dict.fromkeys(forking.threads().keys() - before, unique_id(collector))
         return report
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self.items[item.nodeid] = item
+        self.items[unique_id(item)] = item
         if hasattr(item, "callspec"):
             self._siblings[_function_of(item)].append(item)
 
@@ -118,7 +119,7 @@ class Collector:
         preload.preload(
             modules, keep_cuda_off=self.setup["warm"] and self.setup["device"] == "cuda"
         )
-        if item.nodeid not in self.fingerprints:
+        if unique_id(item) not in self.fingerprints:
             self.fingerprints |= parameters.fingerprints(self._siblings[_function_of(item)])
         return item
 
@@ -136,7 +137,7 @@ class Collector:
 
 
 def _function_of(item: Any) -> str:
-    return f"{item.parent.nodeid}::{getattr(item, 'originalname', item.name)}"
+    return f"{unique_id(item.parent)}::{getattr(item, 'originalname', item.name)}"
 
 
 def serve_warm(controller: Channel, setup: Setup) -> None:
@@ -152,7 +153,7 @@ def serve_warm(controller: Channel, setup: Setup) -> None:
                 continue
             relay = Relay(controller)
             if isinstance(child := relay.fork(), Channel):
-                rank.run(child, setup, order, item, collector.fingerprints[item.nodeid])
+                rank.run(child, setup, order, item, collector.fingerprints[unique_id(item)])
             relay.serve(child)
 
     Collector(setup, serve).run()
@@ -166,7 +167,7 @@ def _run_cold() -> None:
         if item := collector.prepare(host, order):
             host.send({"kind": "collected"})
             host.receive()
-            rank.run(host, setup, order, item, collector.fingerprints[item.nodeid])
+            rank.run(host, setup, order, item, collector.fingerprints[unique_id(item)])
         host.receive()
 
     Collector(setup, serve).run()

@@ -13,6 +13,13 @@ from pytest_zero3 import patching
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 
+def unique_id(node: Any) -> str:
+    """Outside the rootdir, a node id starts at the argument that led there, so two can be equal."""
+    if node.path.is_relative_to(node.config.rootpath):
+        return str(node.nodeid)
+    return "::".join([str(node.path), *node.nodeid.split("::", 1)[1:]])
+
+
 def seed_imports() -> None:
     """Make the random numbers that test modules draw on import the same in every host."""
     random.seed(0)
@@ -39,6 +46,6 @@ def fingerprints(siblings: Iterable[Any]) -> dict[str, list[str]]:
     Where two ranks agree on the second and not on the first, they have the same values in another
     order. No seed can prevent that for a set of objects that hash by address, such as classes.
     """
-    own = {item.nodeid: _digest(_shown(item.callspec.params)) for item in siblings}
+    own = {unique_id(item): _digest(_shown(item.callspec.params)) for item in siblings}
     together = _digest("".join(sorted(own.values())))
     return {nodeid: [digest, together] for nodeid, digest in own.items()}

@@ -10,6 +10,7 @@ import pytest
 from packaging.requirements import InvalidRequirement, Requirement
 
 from pytest_zero3 import libraries
+from pytest_zero3.plugin.parameters import unique_id
 from pytest_zero3.settings import Settings, seconds, sizes, stages
 from pytest_zero3.world_ids import world_id
 
@@ -135,7 +136,7 @@ class Selection:
     """Skips tests whose libraries are absent, and deselects those that the options rule out."""
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        item.stash[COLLECTED_AS] = item.nodeid
+        item.stash[COLLECTED_AS] = unique_id(item)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_collection_modifyitems(

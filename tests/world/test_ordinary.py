@@ -270,3 +270,13 @@ def test_last_failed_keyword_and_exit_first_in_cold_mode(session):
     assert again.failure("test_fails_on_one") == session.failure("test_fails_on_one")
     assert "test session starts" not in again.output.partition("FAILURES")[2]
     assert not again.processes()
+
+
+def test_two_tests_with_one_id_each_run_their_own_code(tmp_path):
+    """pytest gives each file that is named outside the rootdir an empty path."""
+    test = "def test_it(zero_world):\n    assert {}\n"
+    files = {"test_bad.py": test.format(False), "test_good.py": test.format(True)}
+    (root := tmp_path / "root").mkdir()
+    both = Session(tmp_path, "--zero-stage=3", f"--rootdir={root}", *files, files=files).wait()
+    assert "1 failed, 1 passed" in both.output
+    assert both.outcomes() == {"test_it": "failed"}
