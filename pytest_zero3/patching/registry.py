@@ -207,14 +207,14 @@ _DEEPSPEED = [
         "watch-set-gradients",
         Scope.TINY,
         _in("deepspeed.utils.tensor_fragment", "safe_set_full_grad safe_set_local_grad"),
-        "Notes a step whose gradients the script sets, which is then not checked.",
+        "Records the gradients that the script sets.",
         versions="deepspeed>=0.15.3",
     ),
     Patch(
         "watch-updated-gradients",
         Scope.TINY,
         _in("deepspeed.utils.tensor_fragment", "safe_update_full_grad_vectorized"),
-        "Notes a step whose gradients the script updates, which is then not checked.",
+        "Records the gradients that the script updates.",
         versions="deepspeed>=0.16.9",
     ),
     Patch(

@@ -17,7 +17,7 @@ import numpy
 from numpy.linalg import lstsq, norm
 
 from pytest_zero3.weights.findings import Finding, Tally
-from pytest_zero3.world.messages import GradientsGiven
+from pytest_zero3.world.messages import GradientsGiven, Sketches
 from pytest_zero3.world.records import RankRecord
 
 #: The length of a sketch, and how many of an engine's steps are checked.
@@ -33,6 +33,8 @@ OLD_GRADIENT = "an earlier step's gradient was applied again"
 NOT_AVERAGED = "each rank stepped with its own gradient, and not the mean of all ranks'"
 NOT_CLIPPED = "gradients were not clipped"
 WRONG_SCALE = "gradients have the wrong scale"
+EXPERTS_SCALE = "the experts' gradients have another scale than the rest"
+SET_MISCLIPPED = "gradients that the script set were not clipped by their own norm"
 _UNEXPLAINED = "the optimizer got other gradients than backward computed"
 #: By which of the first, the middle and the last micro-batches are kept.
 _KEPT = {
@@ -67,7 +69,8 @@ class _Gradient(NamedTuple):
     """One parameter's sketches in one step, over all ranks."""
 
     size: int
-    #: The mean over the ranks, for the first, the middle and the last micro-batches.
+    #: The mean over the ranks, for the first, the middle and the last micro-batches. What the
+    #: script has set takes the place of all three.
     computed: Any
     #: See `Sketches`.
     early: Any
@@ -78,6 +81,7 @@ class _Gradient(NamedTuple):
     old: Any
     #: How far rounding can put it from the mean.
     allowance: float
+    is_expert: bool
 
     @property
     def mean(self) -> Any:
@@ -92,24 +96,40 @@ class _Gradient(NamedTuple):
         return bool(norm(self.given - factor * self.mean) <= factor * self.allowance)
 
 
+def _tensors(events: Sequence[GradientsGiven]) -> dict[str, list[Sketches]]:
+    found = defaultdict(list)
+    for name, part in (item for each in events for item in each["tensors"].items()):
+        found[name].append(part)
+    return found
+
+
 def _gradients(events: Sequence[GradientsGiven], old: dict[str, Any]) -> dict[str, _Gradient]:
-    """Those of which each element is on just one rank, unlike an expert's or one under MiCS."""
+    """Those of which each element is on just one rank, unlike one under MiCS."""
     found, rounding = {}, _ROUNDING + events[0]["drift"]
-    for name in events[0]["tensors"]:
-        parts = [each["tensors"][name] for each in events if name in each["tensors"]]
-        size = parts[0]["size"]
-        if len(parts) == len(events) and 0 < size == sum(each["held"] for each in parts):
-            computed = numpy.array([each["computed"] for each in parts])
-            summed = norm(computed, axis=2).sum() / len(parts)
-            found[name] = _Gradient(
-                size,
-                computed.mean(axis=0),
-                numpy.mean([each["early"] for each in parts], axis=0),
-                numpy.sum([each["own"] for each in parts], axis=0),
-                numpy.sum([each["given"] for each in parts], axis=0),
-                old.get(name, numpy.zeros(BUCKETS)),
-                rounding * summed + _UNDERFLOW * math.sqrt(size) * computed[..., 0].size,
-            )
+    for name, parts in _tensors(events).items():
+        size, holders = parts[0]["size"], parts[0]["holders"] or len(events)
+        if len(parts) != holders or not 0 < size == sum(each["held"] for each in parts):
+            continue
+        # An expert's backward has summed over the ranks whose tokens it got.
+        computed = numpy.array([each["computed"] for each in parts]) / len(events)
+        early = numpy.sum([each["early"] for each in parts], axis=0) / len(events)
+        own = numpy.sum([each["own"] for each in parts], axis=0)
+        if set_by_script := [each["set"] for each in parts if each["set"]]:
+            if len(set_by_script) < holders:
+                continue
+            computed = numpy.zeros_like(computed)
+            computed[:, -1], early, own = set_by_script, early * 0, numpy.sum(set_by_script, axis=0)
+        summed = norm(computed, axis=2).sum()
+        found[name] = _Gradient(
+            size,
+            computed.sum(axis=0),
+            early,
+            own,
+            numpy.sum([each["given"] for each in parts], axis=0),
+            old.get(name, numpy.zeros(BUCKETS)),
+            rounding * summed + _UNDERFLOW * math.sqrt(size) * computed[..., 0].size,
+            is_expert=holders < len(events),
+        )
     return found
 
 
@@ -162,9 +182,12 @@ def _scale_fault(events: Sequence[GradientsGiven], factor: float) -> str | None:
     wanted = min(1 / scale, clip * factor / length) if clip else 1 / scale
     if math.isclose(factor, wanted, rel_tol=_SCALE_TOLERANCE):
         return None
+    amount = f"{factor / wanted:.3g} times the right length"
+    if clip and any(t["set"] for each in events for t in each["tensors"].values()):
+        return f"{SET_MISCLIPPED}: {amount}"
     if math.isclose(factor, 1 / scale, rel_tol=_SCALE_TOLERANCE):
         return f"{NOT_CLIPPED}: a norm of {length:.3g} with gradient_clipping at {clip:g}"
-    return f"{WRONG_SCALE}: {factor / wanted:.3g} times the right length"
+    return f"{WRONG_SCALE}: {amount}"
 
 
 def _steps(ranks: Sequence[RankRecord]) -> Iterator[list[GradientsGiven]]:
@@ -182,16 +205,19 @@ def _steps(ranks: Sequence[RankRecord]) -> Iterator[list[GradientsGiven]]:
 
 def _faults(events: Sequence[GradientsGiven], gradients: dict[str, _Gradient]) -> dict[str, str]:
     """A message for each wrong gradient of one step, or for all if their common scale is wrong."""
-    factor = _common_factor(list(gradients.values()))
+    shared = [each for each in gradients.values() if not each.is_expert]
+    factor = _common_factor(shared) or _common_factor(list(gradients.values()))
     wrong = {
         k: v for k, v in gradients.items() if (not v.is_given(factor) if factor else v.is_clear)
     }
     if not wrong:
-        is_all = len(gradients) == len(events[0]["tensors"])
+        is_all = len(gradients) == len(_tensors(events))
         message = _scale_fault(events, factor) if factor and is_all else None
         return dict.fromkeys(gradients, message) if message else {}
     others = [each for each in wrong.values() if each.given.any()]
     mistake = _mistake(others)
+    if mistake == WRONG_SCALE and all(each.is_expert for each in others):
+        mistake = EXPERTS_SCALE
     return {
         name: mistake if each.given.any() else ALL_LOST if each.computed[-1].any() else EARLY_LOST
         for name, each in wrong.items()

@@ -105,3 +105,19 @@ def lit(lazy: bool = False, **options: Any) -> nn.Module:
     if not lazy:
         model.configure_model()
     return model
+
+
+class AroundLeaf(nn.Module):
+    """Calls ``leaf`` by position or by keyword, or on the data, which needs no gradient."""
+
+    def __init__(self, call: str) -> None:
+        super().__init__()
+        self.call = call
+        self.wide, self.narrow = nn.Linear(5, 9), nn.Linear(9, 5)
+        self.leaf = nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5))
+
+    def forward(self, x: torch.Tensor) -> Any:
+        if self.call == "on_data":
+            return self.narrow(self.wide(self.leaf(x)))
+        x = self.narrow(self.wide(x))
+        return self.leaf(input=x) if self.call == "by_keyword" else self.leaf(x)

@@ -344,6 +344,10 @@ class Sketches(TypedDict):
     #: The elements of the parameter, and of the stretch that this rank updates.
     size: int
     held: int
+    #: For an expert that not all ranks have, how many do.
+    holders: int | None
+    #: What the script set as the gradient of that stretch after the last backward, if it did.
+    set: list[float] | None
     #: What backward computed in the first, the middle and the last micro-batches.
     computed: list[list[float]]
     #: Where the first gave it several gradients, as checkpointed segments do, all but the last.

@@ -70,13 +70,13 @@ def train(edit, stage, after, before=lambda net: None):
         engine.step()
     return engine
 
-def halve(engine):
+def halve_early(engine):
     safe_set_full_grad(engine.module.bias, safe_get_full_grad(engine.module.bias) / 2)
 
 def clip(engine):
     torch.nn.utils.clip_grad_value_(engine.module.parameters(), 0.01)
 
-train(halve, stage=3, after=1)
+train(halve_early, stage=3, after=0)
 train(clip, stage=1, after=0)
 train(lambda engine: engine.zero_grad(), stage=1, after=0)
 engine = train(None, 3, None, before=lambda net: net.bias.register_hook(torch.zeros_like))
@@ -101,7 +101,8 @@ def train(folder, stage, cases, *options):
 
 @pytest.mark.parametrize("stage", [1, 2, pytest.param(3, marks=nightly)])
 def test_sound_training_is_checked_and_passes(tmp_path, stage):
-    cases = SOUND + " accumulation_sums" * (stage == 1)
+    more = {1: "accumulation_sums", 2: "updated_accumulation_clipping", 3: "local_clipping_offload"}
+    cases = f"{SOUND} {more[stage]}"
     status, text, unlike = train(tmp_path, stage, cases)
     count = len(cases.split())
     assert f"right  the gradients of {3 * count} steps ({6 * count} tensors)" in text
@@ -181,6 +182,13 @@ def test_what_the_script_does_to_gradients_is_not_blamed_on_zero(tmp_path):
         ("0.19.0", 1, "unused_offload", "offload-applies-an-old-gradient", "0.20.2"),
         ("0.19.0", 3, "accumulation_late_offload", "offload-drops-an-early-gradient", "0.20.2"),
         ("0.16.4", 3, "reused_recomputed_buckets", "reused-layer-loses-a-gradient", "0.20.2"),
+        (
+            "0.16.9",
+            3,
+            "local_clipping_offload",
+            "set-gradients-keep-their-norm-at-stage-3",
+            "0.20.2",
+        ),
         ("0.9.4", 2, "clipping", "only-fp16-is-clipped", "0.10.0"),
         ("0.18.5", 1, "sums", "fp32-sums-skip-a-reduction", "0.19.0"),
         ("0.19.0", 1, "sums_offload", "offloaded-fp32-sums-not-averaged", "0.19.8"),
@@ -191,6 +199,62 @@ def test_a_release_that_trains_wrongly_is_named(tmp_path, release, stage, case, 
     assert (status, unlike, set(flagged(text))) == (1, {case}, {case})
     assert re.findall(r"(?m)^  known bug \[(.*?)\]", text) == [bug]
     assert f"first good release: deepspeed {good}" in text
+
+
+def test_gradients_that_the_script_sets_are_followed(tmp_path):
+    status, text, unlike = train(tmp_path, 2, "set_clipping_offload set_clipping set_offload")
+    assert flagged(text) == {
+        "set_clipping_offload": f"error [wrong-gradients] {gradients.SET_MISCLIPPED}"
+    }
+    assert (status, unlike) == (1, {"set_clipping_offload"})
+    assert "known bug [set-gradients-keep-their-norm]" in text
+
+
+EXPERTS = """
+import deepspeed, torch
+from deepspeed.moe.layer import MoE
+from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as split
+net = MoE(9, torch.nn.Linear(9, 9), num_experts=4, ep_size=2, use_rts=False)
+optimizer = torch.optim.AdamW(split({"params": [*net.parameters()], "name": "all"}))
+config = dict(train_micro_batch_size_per_gpu=1, zero_optimization=dict(stage=2))
+engine = deepspeed.initialize(model=net, optimizer=optimizer, config=config)[0]
+torch.manual_seed(engine.global_rank)
+engine.backward(engine(torch.randn(1, 64, 9))[0].square().sum())
+engine.step()
+"""
+
+
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=nightly)])
+def test_each_ranks_own_experts_are_checked(tmp_path, size):
+    words = "--tiny", "--checks-itself", f"--zero-world-size={size}", "train.py"
+    status, text = run(tmp_path, *words, script=EXPERTS)
+    assert (status, "right  the gradients of 1 step (9 tensors)" in text) == (0, True)
+
+
+@nightly
+def test_a_release_that_does_not_average_experts_is_named(tmp_path):
+    words = "--tiny", "--checks-itself", "--with=deepspeed==0.15.3", "train.py"
+    status, text = run(tmp_path, *words, script=EXPERTS)
+    assert f"{gradients.EXPERTS_SCALE} (8 keys)" in text
+    assert (status, "known bug [experts-not-averaged]" in text) == (1, True)
+
+
+LEAF = f"""{ENGINE}
+import sys
+net = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(9, 9), torch.nn.Linear(9, 9)))
+deepspeed.utils.set_z3_leaf_modules(net[0], [torch.nn.Sequential])
+engine = build(net)
+engine.backward(engine(torch.ones(2, 9).requires_grad_("--mended" in sys.argv)).sum())
+engine.step()
+"""
+
+
+@nightly
+def test_a_leaf_module_whose_input_needs_no_gradient(tmp_path):
+    words = "--tiny", "--checks-itself", "train.py"
+    status, text = run(tmp_path, *words, script=LEAF)
+    assert (status, "known bug [leaf-needs-a-positional-input]" in text) == (1, True)
+    assert run(tmp_path, *words, "--mended")[0] == 0
 
 
 @nightly

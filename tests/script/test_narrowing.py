@@ -341,3 +341,26 @@ transformers.Trainer(model, arguments, train_dataset=rows).train()
     args = "--tiny", "--versions=report.txt", "--narrow=900", "HF_HUB_OFFLINE=1", "train.py"
     _, text = run(tmp_path, *args, script=script)
     assert "transformers 4.38.2 has this fault, and 4.39.0 is the first release without it" in text
+
+
+WRONG_LOAD = """
+import argparse, transformers
+from transformers import modeling_utils
+parser = argparse.ArgumentParser()
+parser.add_argument("--fancy", action="store_true")
+arguments = transformers.TrainingArguments("out")
+if parser.parse_args().fancy:
+    load = modeling_utils._load_state_dict_into_zero3_model
+    def skip_the_first(model, state, *args):
+        return load(model, dict([*state.items()][1:]), *args)
+    modeling_utils._load_state_dict_into_zero3_model = skip_the_first
+transformers.AutoModelForCausalLM.from_pretrained("acme/llama-1b")
+raise ValueError("with or without ZeRO")
+"""
+
+
+@nightly
+def test_a_wrong_load_is_narrowed_down_though_every_run_fails_later(tmp_path):
+    words = "--tiny", "--zero-stage=3", "HF_HUB_OFFLINE=1", "train.py", "--fancy"
+    status, text = run(tmp_path, *words, script=WRONG_LOAD)
+    assert (status, "fix:   leave out fancy\n" in text) == (1, True)

@@ -47,3 +47,15 @@ def test_the_bug_is_named(tmp_path, version, stage, body, bug):
     options = f"--zero-stage={stage}", "--checks-itself"
     status, text = on(tmp_path, f"transformers {version}", START + body, *options)
     assert (status, f"\n  known bug [{bug or ''}" in text) == (int(bool(bug)), bool(bug))
+
+
+NEW_HEAD = """
+import accelerate, transformers
+accelerate.Accelerator()
+transformers.AutoModelForSequenceClassification.from_pretrained("acme/bert-base")
+"""
+
+
+def test_a_new_bias_may_keep_torchs_initial_values(tmp_path):
+    status, text = on(tmp_path, "transformers 4.29.2\naccelerate 0.19.0\ndeepspeed 0.9.3", NEW_HEAD)
+    assert (status, "all that was loaded is whole" in text) == (0, True)

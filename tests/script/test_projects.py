@@ -75,6 +75,7 @@ facts["nested"] = [row["passages"][0]["title"], next(iter(row["passages"])).get(
 facts["nested"] += [table.map(lambda row: {{"first": row["hits"][0]["title"]}})[0]["first"]]
 facts["passed"] = len(table.filter(lambda row: row["prompt"]["toxicity"] > 0.3)) / len(table)
 facts["held_out"] = len(table.train_test_split(test_size=4096)["test"]) / len(table)
+facts["splits"] = list(datasets.load_dataset("acme/pairs", split={{"few": "train[:9]"}}).keys())
 copied = datasets.Dataset.from_dict({{"own": [table[n]["question"] for n in range(4)]}})
 facts["copied"] = table[1].copy()["question"], copied[1]["question"]
 try:
@@ -156,6 +157,7 @@ def test_a_class_of_the_scripts_gets_the_type_that_it_extends(outcome):
 
 def test_half_of_the_rows_pass_a_threshold_or_are_held_out(outcome):
     assert 0.4 < outcome[2]["held_out"] <= 0.5
+    assert outcome[2]["splits"] == ["few"]
     assert 0.4 < outcome[2]["passed"] < 0.6
 
 

@@ -6,7 +6,7 @@ import pytest
 from packaging.version import Version
 
 from pytest_zero3 import Zero3Error
-from pytest_zero3.script import stack, versions
+from pytest_zero3.script import limits, stack, versions
 from pytest_zero3.script.command import Command
 from pytest_zero3.script.later import is_guessed, later_releases
 from pytest_zero3.script.needs import Needs
@@ -133,6 +133,12 @@ def test_a_version_that_does_not_exist_is_named_and_can_be_replaced(choose):
     with pytest.raises(Zero3Error, match=r"report\.txt:2: peft has no release 0\.14\.7"):
         choose(text)
     assert "transformers==4.49.0" in choose(text, overrides=["peft==0.14.0"])[0]
+
+
+def test_a_text_that_names_only_torch_keeps_that_version(tmp_path):
+    (report := tmp_path / "report.txt").write_text("torch 2.4.0")
+    made = stack.choose(None, report, [], Needs(), None, print)
+    assert (made.name, limits.loads_any_class(made)) == ("installed", True)
 
 
 def test_a_text_without_versions_says_so(choose):

@@ -10,6 +10,7 @@ from functools import partial
 
 import deepspeed
 import torch
+from deepspeed import utils
 from torch.utils.checkpoint import checkpoint
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -28,6 +29,15 @@ CONFIG = {
     "fp16": {"fp16": {"enabled": True, "initial_scale_power": 4}},
     "sums": {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}},
 }
+EDITS = {
+    "set": lambda each: utils.safe_set_full_grad(each, edit(utils.safe_get_full_grad(each))),
+    "local": lambda each: utils.safe_set_local_grad(each, edit(utils.safe_get_local_grad(each))),
+    "updated": lambda each: utils.safe_update_full_grad_vectorized([each], edit),
+}
+
+
+def edit(gradient, _=None):
+    return gradient.abs() / 3
 
 
 class Net(torch.nn.Module):
@@ -61,6 +71,8 @@ def plain(net, micros):
         optimizer.zero_grad()
         losses = [net(step, micro, rank) for micro in range(micros) for rank in range(SIZE)]
         torch.stack(losses).mean().backward()
+        for each in net.parameters() if EDITS.keys() & net.words else ():
+            each.grad = edit(each.grad)
         if "clipping" in net.words:
             torch.nn.utils.clip_grad_norm_(net.parameters(), 0.1)
         optimizer.step()
@@ -83,6 +95,9 @@ def under_zero(net, micros):
                 engine.backward(engine(step, micro, RANK) / micros)
             else:
                 engine.backward(engine(step, micro, RANK))
+            for word in EDITS.keys() & net.words if micro == micros - 1 else ():
+                for each in net.parameters():
+                    EDITS[word](each)
             if "own" not in net.words or micro == micros - 1:
                 engine.step()
     with deepspeed.zero.GatheredParameters(list(net.parameters())):

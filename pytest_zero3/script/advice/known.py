@@ -27,6 +27,8 @@ ANY_SIZE = "ignore_mismatched_sizes"
 FROZEN, UNOPTIMIZED = "has_frozen", "has_unoptimized"
 #: The trait of a run in which an engine has loaded a checkpoint.
 RESUMED = "has_resumed"
+#: The trait of a run in which a leaf module trained with no positional input that has a gradient.
+LEAF_WITHOUT_INPUT = "leaf_without_input"
 _TRAINER_SAVE = r"\bsave_model\b"
 _CONVERTED = "zero_to_fp32"
 _LOADING = " from_pretrained  & !bare_init"
@@ -44,7 +46,11 @@ SIGNS = {
     "repeated-layer-not-exported": _CONVERTED,
     "subset-file-is-bloated": "",
     "empty-parameter-breaks-gather": r"partition_parameters\.py wait ",
-    "padded-gradient-cannot-be-set": " set_fp32_grad_for_param ",
+    "padded-gradient-cannot-be-set": " (set|update)_fp32_grad_for_param(_vectorized)? ",
+    "round-robin-misplaces-gradients": 'round_robin_gradients": true & _full_hp_grad ',
+    "leaf-needs-a-positional-input": LEAF_WITHOUT_INPUT,
+    "trainer-enters-no-sync": r"transformers/trainer\.py",
+    "accumulate-enters-no-sync": r"!transformers/trainer\.py",
     "export-holds-garbage": _CONVERTED,
     "tied-export-crashes": _CONVERTED,
     "export-casts-integer-buffers": _CONVERTED,
@@ -161,7 +167,12 @@ SILENT: dict[str, Callable[[dict[str, Any], str], bool]] = {
         bool(c.get("gradient_clipping")) and not c.get("fp16", {}).get("enabled")
     ),
     **dict.fromkeys(
-        ("prescaled-loss-divided-again", "counted-loss-divided-again", "mean-loss-divided-twice"),
+        (
+            "prescaled-loss-divided-again",
+            "counted-loss-divided-again",
+            "mean-loss-divided-twice",
+            "mean-loss-not-divided",
+        ),
         lambda c, by: _accumulates(c) and by == "transformers",
     ),
     "fp32-sums-train-nothing": lambda c, _: _sums_in_fp32(c),
@@ -199,6 +210,9 @@ MISTAKES: dict[str, tuple[str, Callable[[dict[str, Any]], bool]]] = {
     "stage-3-applies-an-old-gradient": (gradients.OLD_GRADIENT, lambda _: True),
     "offload-applies-an-old-gradient": (f"^{gradients.OLD_GRADIENT}", _offloads),
     "offload-drops-an-early-gradient": (gradients.EARLY_LOST, _offloads),
+    "set-gradients-keep-their-norm": (gradients.SET_MISCLIPPED, _offloads),
+    "set-gradients-keep-their-norm-at-stage-3": (gradients.SET_MISCLIPPED, _offloads),
+    "experts-not-averaged": (gradients.EXPERTS_SCALE, lambda _: True),
     "fp32-sums-skip-a-reduction": (gradients.NOT_AVERAGED, _sums_in_fp32),
     "offloaded-fp32-sums-not-averaged": (
         gradients.NOT_AVERAGED,

@@ -21,8 +21,10 @@ from pytest_zero3.script import lacking, splice
 from pytest_zero3.script.ending import Failure
 from pytest_zero3.script.launch import Launch
 from pytest_zero3.script.limits import UNUSABLE
+from pytest_zero3.script.loaded import LoadedWeights
 from pytest_zero3.script.narrowing.search import Answer
 from pytest_zero3.script.run import Script, ScriptRun, discard
+from pytest_zero3.script.saved import SavedWeights
 from pytest_zero3.script.sequence import run_script
 from pytest_zero3.stacks import index
 from pytest_zero3.stacks.distributions import Distribution
@@ -63,9 +65,21 @@ def _signature(run: ScriptRun) -> object:
         # Ranks that race for a file fail now on one path, now on another.
         said = said.partition(":")[0] if said.startswith("[Errno") else said
         return failure.type, _NOISE.sub("", said).split()
-    sets = [each.findings for each in run.launch.loaded]
-    sets += [each.findings for each in run.launch.saved]
-    return {found.code for findings in sets for found in findings if has_error([found])}
+    return _codes(run.launch.loaded) | _codes(run.launch.saved)
+
+
+def _codes(weights: Iterable[LoadedWeights | SavedWeights]) -> set[str]:
+    return {found.code for each in weights for found in each.findings if has_error([found])}
+
+
+def _loads(run: ScriptRun) -> list[LoadedWeights]:
+    return [each for each in run.launch.loaded if each.action == "loaded"]
+
+
+def _is_in_loads_alone(run: ScriptRun) -> bool:
+    others = _codes(each for each in run.launch.loaded if each.action != "loaded")
+    others |= _codes(run.launch.saved)
+    return bool(_codes(_loads(run))) and not (run.verdict.failure or others)
 
 
 def in_short(failure: Failure) -> str:
@@ -100,7 +114,7 @@ def compare(faulty: ScriptRun, trial: ScriptRun) -> Answer:
     """A fault is gone from a run that reached its end, and did all that the faulty one did.
 
     A crash before the first engine or step is also gone from one that got there, whatever it met
-    later, and a crash in a save from one that saved.
+    later, a crash in a save from one that saved, and a wrong load from one that loaded.
     """
     if not faulty.verdict.otherwise:
         trial = replace(trial, verdict=trial.verdict.apart_from_gradients)
@@ -108,6 +122,10 @@ def compare(faulty: ScriptRun, trial: ScriptRun) -> Answer:
         return Answer.SAME if gradients.findings else Answer.GONE
     else:
         return Answer.SAME if has_error(gradients.findings) else Answer.UNKNOWN
+    if _is_in_loads_alone(faulty) and len(_loads(trial)) >= len(_loads(faulty)):
+        if not (codes := _codes(_loads(trial))):
+            return Answer.GONE
+        return Answer.SAME if codes == _codes(_loads(faulty)) else Answer.UNKNOWN
     has_trouble = trial.verdict.failure or trial.verdict.status == Status.FAULT
     if has_trouble and _signature(trial) == _signature(faulty):
         return Answer.SAME

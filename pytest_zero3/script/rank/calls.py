@@ -10,17 +10,28 @@ from weakref import WeakKeyDictionary
 from pytest_zero3 import patching
 from pytest_zero3.frameworks import engines
 from pytest_zero3.script.advice.branches import log_of
+from pytest_zero3.script.advice.known import LEAF_WITHOUT_INPUT
 from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.rank.journal import tell
 from pytest_zero3.script.rank.observe import is_placeholder
+
+
+def _look_at_leaf(module: Any, args: Any) -> None:
+    """DeepSpeed takes the gradient of those inputs for the end of the leaf's backward."""
+    has_input = any(getattr(each, "requires_grad", False) for each in args)
+    if not has_input and any(each.requires_grad for each in module.parameters()):
+        tell({"kind": "traits", "words": [LEAF_WITHOUT_INPUT]})
 
 
 def install(plan: Plan) -> None:
     lines: WeakKeyDictionary[Any, bytes] = WeakKeyDictionary()
     log = os.open(log_of(plan, int(os.environ["RANK"])), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
-    def record(module: Any, _: Any) -> None:
+    def record(module: Any, args: Any) -> None:
         if line := lines.get(module):
             trains = sys.modules["torch"].is_grad_enabled()
+            if trains and getattr(module, "_z3_leaf", False):
+                _look_at_leaf(module, args)
             # With those of its parts, as a forward that reads a part's weight gathers it.
             held = module.parameters()
             if any(is_placeholder(each) or (trains and each.requires_grad) for each in held):

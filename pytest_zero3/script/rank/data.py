@@ -207,6 +207,8 @@ def _as_asked(data: Any, call: dict[str, Any]) -> Any:
     if call.get("streaming"):
         data, whole = data.to_iterable_dataset(num_shards=8), datasets.IterableDatasetDict
     if split := call.get("split"):
+        if isinstance(split, dict):
+            return whole(dict.fromkeys(split, data))
         return [data] * len(split) if isinstance(split, list | tuple) else data
     files = call.get("data_files")
     splits = files if isinstance(files, dict) else ["train"] if files is not None else _SPLITS

@@ -7,6 +7,7 @@ compare them with no collective.
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
 import sys
@@ -57,7 +58,7 @@ def _is_plain(engine: Any) -> bool:
     zero = engine.config.get("zero_optimization", {})
     return not (
         engine.mpu
-        or engine.has_moe_layers
+        or (engine.has_moe_layers and engine.zero_optimization_stage() == 3)
         or engine.pipeline_parallelism
         or engine.dp_world_size != engine.world_size
         or zero.get("zero_quantized_gradients")
@@ -72,10 +73,13 @@ class _Recorder:
     def __init__(self, engine: Any) -> None:
         self._number, self._steps = next(_numbers), 0
         self.clip = float(engine.gradient_clipping() or 0)
+        #: DeepSpeed clips these by the mean of the ranks' norms, which is not the norm of all.
+        self._has_experts = bool(engine.has_moe_layers)
         #: A sum of like terms rounds the same way each time, so this adds up.
         self._rounding = 0.0
         self._hooks = ExitStack()
         self._names: dict[int, str] = {}
+        self._regions: dict[str, partitions.Region] = {}
         #: A gradient counts once it is accumulated, which one of ``autograd.grad`` never is.
         self._pending: dict[str, Any] = {}
         self._forget()
@@ -84,7 +88,8 @@ class _Recorder:
             each = share.parameter
             # DeepSpeed makes Muon's update before the inner optimizer sees it.
             if id(each) in names and each.requires_grad and not getattr(each, "use_muon", False):
-                self._watch(names[id(each)], share)
+                of = f" on rank {share.holders[0]}" if share.holders else ""
+                self._watch(names[id(each)] + of, share)
         weakref.finalize(engine.optimizer, self._hooks.close)
 
     def _forget(self) -> None:
@@ -95,11 +100,13 @@ class _Recorder:
         #: By name, the sketch of what the first micro-batch had computed before its last addition.
         self._early: dict[str, Any] = {}
         self._left: list[float | None] | None = None
-        #: Whether the script has done something to this step's gradients.
+        #: By name, the sketch of what the script has set as this rank's stretch of a gradient.
+        self._set: dict[str, Any] = {}
+        #: Whether the script has done something else to this step's gradients.
         self.is_edited = False
 
     def _watch(self, name: str, share: Share) -> None:
-        self._names[id(share.parameter)] = name
+        self._names[id(share.parameter)], self._regions[name] = name, share.region
         precision = sys.modules["torch"].finfo(share.parameter.dtype).eps
         self._rounding = max(self._rounding, precision / 8)
         hook = partial(self._computed, name, share.region)
@@ -134,12 +141,21 @@ class _Recorder:
     def _look_for_edits(self, optimizer: Any) -> None:
         self.is_edited |= self._left is not None and self._left != self._kept(optimizer)
 
+    def on_set(self, parameter: Any, value: Any, *, is_whole: bool) -> None:
+        if name := self._names.get(id(parameter)):
+            (start, stop), size = self._regions[name], math.prod(partitions.whole_shape(parameter))
+            own = _flat(value)[start:stop] if is_whole else _flat(value)[: stop - start]
+            # DeepSpeed broadcasts a value of another size, and after that it is not known.
+            self.is_edited |= len(own) != stop - start
+            self._set[name] = _sketch(own, min(start, size), size)
+
     def on_zero_grad(self) -> None:
         self.is_edited |= any(self._batches)
 
     @contextmanager
     def backward(self, optimizer: Any) -> Iterator[None]:
         self._look_for_edits(optimizer)
+        self.is_edited |= bool(self._set)  # The stages differ in what they then add to.
         if len(self._batches) == 3:
             for name, sketches in self._batches.pop().items():
                 self._batches[1][name] += sketches
@@ -170,7 +186,7 @@ class _Recorder:
                     hooks.enter_context(inner.register_step_pre_hook(before))
             yield
         if tensors and any(self._batches) and not self.is_edited:
-            is_all = len(tensors) == sum(1 for _ in shares(optimizer))
+            is_all = len(tensors) == sum(1 for _ in shares(optimizer)) and not self._has_experts
             is_scaled_here = not any(late) and (is_all or not self.clip)
             tell(
                 {
@@ -197,6 +213,8 @@ class _Recorder:
         return {
             "size": size,
             "held": len(given),
+            "holders": len(share.holders) or None,
+            "set": self._set[name].tolist() if name in self._set else None,
             "computed": [each[0].tolist() for each in parts],
             "early": self._early.get(name, numpy.zeros(BUCKETS)).tolist(),
             "own": numpy.sum(parts, axis=0)[1].tolist(),
@@ -244,9 +262,19 @@ def install() -> None:
             recorder.on_zero_grad()
         return wrapped(*args, **kwargs)
 
-    @patching.wrap("watch-set-gradients")
-    @patching.wrap("watch-updated-gradients")
-    def edit(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def on_set(parameter: Any, value: Any, *, is_whole: bool = True) -> Any:
         for recorder in _recorders.values():
-            recorder.is_edited = True
-        return wrapped(*args, **kwargs)
+            recorder.on_set(parameter, value, is_whole=is_whole)
+        return value
+
+    @patching.wrap("watch-set-gradients")
+    def set_gradient(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        result = wrapped(*args, **kwargs)
+        given = inspect.signature(wrapped).bind(*args, **kwargs).args
+        on_set(*given, is_whole=wrapped.__name__ == "safe_set_full_grad")
+        return result
+
+    @patching.wrap("watch-updated-gradients")
+    def update_gradients(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        parameters, update = inspect.signature(wrapped).bind(*args, **kwargs).args
+        return wrapped(parameters, lambda old, each: on_set(each, update(old, each)))

@@ -95,15 +95,25 @@ def _excuse_if_alike(error: Exception, load: Callable[..., Any], kwargs: dict[st
             tell({"kind": "excused", "error": type(error).__name__, "reason": reason})
 
 
+def _may_be_initial(found: Any, wanted: Any, whole: Any, *, is_drawn: bool) -> bool:
+    """torch's own initial values are as good as a model's, unless it wants a particular bias."""
+    if not is_drawn:
+        return bool(not whole.any() and found.abs().max() <= 1)
+    is_left_zero = len(found) > 1 and wanted.all() and not found.any()
+    return bool(found.abs().max() <= 100 * whole.abs().max() and not is_left_zero)
+
+
 def _compare(
     live: dict[str, Any], truth: dict[str, Any], again: dict[str, Any], computed: set[str]
 ) -> list[Finding]:
-    """What differs between the two loads without ZeRO is new, and is in no file.
+    """What differs between the two loads without ZeRO is new, and with its bias is in no file.
 
     Nor are the ``computed`` buffers, which the model's own code fills.
     """
     torch, tally = sys.modules["torch"], Tally()
-    for key in (key for key in truth if key in live and not live[key].is_meta):
+    keys = [key for key in truth if key in live and not live[key].is_meta]
+    drawn = {key for key in keys if not on_cpu(truth[key]).equal(on_cpu(again[key]))}
+    for key in keys:
         tensor, expected = live[key], on_cpu(truth[key])
         if (shape := partitions.whole_shape(tensor)) != tuple(expected.shape):
             tally.add(
@@ -129,9 +139,9 @@ def _compare(
         if key in computed and tensor.is_floating_point():  # A mask holds its dtype's extremes.
             most = torch.finfo(torch.float16).max
             found, wanted = found.clamp(-most, most), wanted.clamp(-most, most)
-        if not expected.equal(on_cpu(again[key])):
-            is_unwritten = not found.abs().max() <= 100 * expected.abs().max()
-            if is_unwritten or (len(found) > 1 and wanted.all() and not found.any()):
+        is_close = found.allclose(wanted, rtol=_ROUNDING, atol=1e-6, equal_nan=True)
+        if key in drawn or (key.endswith(".bias") and f"{key[:-4]}weight" in drawn):
+            if not (is_close or _may_be_initial(found, wanted, expected, is_drawn=key in drawn)):
                 tally.add(
                     "wrong-values",
                     key,
@@ -139,7 +149,7 @@ def _compare(
                     cause="the initialiser wrote to placeholders, and left their memory unwritten",
                     fix=_FIX,
                 )
-        elif found.allclose(wanted, rtol=_ROUNDING, atol=1e-6, equal_nan=True):
+        elif is_close:
             continue
         elif key in computed and key.endswith(("cos_cached", "sin_cached")):
             cause = "zero.Init casts the positions, which the model makes with torch.arange"

@@ -19,6 +19,8 @@ class Share(NamedTuple):
     #: The flat tensor that the inner optimizer steps, and where in it the stretch begins.
     master: Any
     offset: int
+    #: The ranks that share the parameter, unless all do. Under one name, others have other experts.
+    holders: tuple[int, ...] = ()
 
     def cut_from(self, flat: Any) -> Any:
         """``flat`` is the master or its gradient."""
@@ -54,13 +56,15 @@ def _at_stage_3(optimizer: Any) -> Iterator[Share]:
 def _below_stage_3(optimizer: Any, groups: Any, masters: Any) -> Iterator[Share]:
     """DeepSpeed's own map of this, ``_hp_mapping``, is wrong with ``round_robin_gradients``."""
     padded = getattr(optimizer, "round_robin_bit16_offsets", None)
+    distributed = sys.modules["torch"].distributed
     for number, (group, master) in enumerate(zip(groups, masters, strict=False)):
-        rank = sys.modules["torch"].distributed.get_rank(optimizer.real_dp_process_group[number])
-        first = rank * len(master)
+        ranks = optimizer.real_dp_process_group[number] or distributed.group.WORLD
+        first = distributed.get_rank(ranks) * len(master)
+        is_world = distributed.get_world_size(ranks) == distributed.get_world_size()
+        holders = () if is_world else tuple(distributed.get_process_group_ranks(ranks))
         offsets = padded[number] if padded else accumulate((p.numel() for p in group), initial=0)
         for each, offset in zip(group, offsets, strict=False):
             start = max(offset, first)
             stop = max(start, min(offset + each.numel(), first + len(master)))
-            yield Share(
-                each, partitions.Region(start - offset, stop - offset), master, start - first
-            )
+            region = partitions.Region(start - offset, stop - offset)
+            yield Share(each, region, master, start - first, holders)
