@@ -26,6 +26,7 @@ from pytest_zero3.script.data_forms import FORMS
 from pytest_zero3.script.ending import BEFORE_ZERO, COULD_NOT_RUN, CPU_BUG, Failure
 from pytest_zero3.script.gradients import Gradients
 from pytest_zero3.script.launch import Launch
+from pytest_zero3.script.limits import FOR_A_GPU
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.save_log import MOST_KEPT, SaveLog
 from pytest_zero3.script.saved import describe_line
@@ -42,6 +43,8 @@ _PASSES_ON = re.compile(
 )
 #: With 16 bits, these flatten the parameters at stage 0 too.
 _FLATTENS = re.compile(r"/deepspeed/runtime/(bf16_optimizer|fp16/\w+)\.py$")
+_ABSENT = ("ModuleNotFoundError", "PackageNotFoundError")
+_FOR_A_GPU = re.compile(rf"\b({'|'.join(sorted(FOR_A_GPU)).replace('-', '[-_]')})\b")
 _LOADERS = {"loaded": " from_pretrained ", "restored": " load_checkpoint "}
 _DATA_FILE = re.compile(r"'([^']+\.(?:jsonl?|csv|tsv|txt|parquet))'")
 
@@ -89,7 +92,9 @@ def _what_to_add(failure: Failure, frames: str, plan: Plan) -> Iterator[str]:
     tiny = "" if plan.tiny else "--tiny "
     if failure.type == "NameError":
         yield "The script uses a name that it never defines. Add the code that the poster left out."
-    elif failure.type in ("ModuleNotFoundError", "PackageNotFoundError"):
+    elif failure.type in _ABSENT and (package := _FOR_A_GPU.search(failure.message)):
+        yield f"{package[0]} needs a GPU. Turn off what asks for it, or on a GPU add it with --with."
+    elif failure.type in _ABSENT:
         yield "For a package, add --with NAME. Save a module of the poster's beside the script."
     elif failure.type == "ImportError":
         yield "For another release of a package, add --with NAME==VERSION."

@@ -12,7 +12,7 @@ from pytest_zero3.script.needs import FRAMEWORKS
 from pytest_zero3.stacks.spec import Stack
 
 #: A package that requires one of these is installed without it.
-FOR_A_GPU = frozenset({"flash-attn", "xformers", "apex", "vllm"})
+FOR_A_GPU = frozenset({"flash-attn", "xformers", "apex", "vllm", "unsloth"})
 #: The torch installed here is shared, and the others are built for one torch or need a GPU.
 UNUSABLE = {"torch", "torchvision", "torchaudio", "triton", *FOR_A_GPU}
 #: It brings a gigabyte of Triton, so it is added only where a run without it leaves a doubt.

@@ -19,7 +19,9 @@ _OF_LAUNCHERS = {"ChildFailedError", "CalledProcessError", "SignalException"}
 _COMMON = re.compile("(Assertion|Attribute|Index|Key|OS|Runtime|Type|Value)Error")
 _CODE = re.compile(r"\b(except|raise|import|class)\s")
 #: What a twin or another machine changes in a message.
-_VARYING = re.compile(r"^'\w+' (?=object)|/[^\s'\":,)]+|0x[0-9a-f]+|\[.*|-?\d[\d.]*|[\W_]")
+_VARYING = re.compile(
+    r"^'\w+' (object )?(?=has)|^'\w+' (?=object)|/[^\s'\":,)]+|0x[0-9a-f]+|\[.*|-?\d[\d.]*|[\W_]"
+)
 #: Python 3.11 has other words for a variable that was never set.
 _REWORDED = re.compile(
     r"^(?:local|free) variable ('\w+') referenced.*|^cannot access \w+ variable ('\w+') where.*"

@@ -315,6 +315,17 @@ def unfilled_auto(fixed):
     prepared(steps_per_print=10 if fixed else "auto")
 
 
+def auto_under_a_short_name(fixed):
+    plugin = accelerate.DeepSpeedPlugin(zero_stage=3, zero3_init_flag=False)
+    plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = 1
+    name = "stage3_prefetch_bucket_size" if fixed else "prefetch_bucket_size"
+    plugin.deepspeed_config["zero_optimization"][name] = "auto"
+    (net := layers()).config = transformers.LlamaConfig(hidden_size=320)
+    accelerate.Accelerator(deepspeed_plugin=plugin).prepare(
+        net, torch.optim.AdamW(net.parameters())
+    )
+
+
 def copy_of_placeholders(fixed):
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
     with deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32):

@@ -35,6 +35,7 @@ FIXES = {
     "pickled_module": "save its weights instead",
     "flat_buffer": "save copies",
     "unfilled_auto": "write the value in the config",
+    "auto_under_a_short_name": "put stage3_ before",
     "copy_of_placeholders": "a second time in place of a copy",
     "optimizer_for_a_frozen_model": "for a frozen model, remove that section",
     "optimizer_for_a_frozen_model_in_bf16": "for a frozen model, remove that section",

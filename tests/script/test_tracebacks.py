@@ -75,6 +75,7 @@ def test_other_tools_tracebacks_give_their_places(text):
     [
         (str(ERROR), "AttributeError: 'LlamaForCausalLM' object has no attribute 'gather'", True),
         (str(ERROR), "AttributeError: 'Qwen2ForCausalLM' object has no attribute 'wait'", False),
+        ("AttributeError: 'Net' has no x", "AttributeError: 'Net' object has no x", True),
         ("OSError: a (0) is not b (4096) in /x/y", "OSError: a (0) is not b (40) in /z", True),
         ("OSError: pop from an empty deq", "OSError: pop from an empty deque\nmore", True),
         ("OSError: pop from an empty deque", "IndexError: pop from an empty deque", False),

@@ -1,9 +1,10 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from pytest_zero3.output.status import Status
-from pytest_zero3.script.diagnosis import after_control, needs_control
+from pytest_zero3.script.diagnosis import _what_to_add, after_control, needs_control
 from pytest_zero3.script.ending import COULD_NOT_RUN, Failure
 from pytest_zero3.script.loaded import LoadedWeights
 from pytest_zero3.script.saved import SavedWeights
@@ -69,3 +70,9 @@ def test_a_16_bit_step_flattens_at_stage_0_too(file, is_excused):
     stack = [[f"/venv/site-packages/deepspeed/runtime/{file}.py", 1, "step", "self.inner.step()"]]
     failure = Failure("ValueError", "needs a matrix", "", 1, None, stack)
     assert bool(after_control(failure, failure).excuse) == is_excused
+
+
+@pytest.mark.parametrize(("name", "fix"), [("flash_attn", "needs a GPU"), ("nltk", "--with NAME")])
+def test_a_package_for_gpus_is_not_simply_to_be_added(name, fix):
+    failure = Failure("ModuleNotFoundError", f"No module named '{name}'", "", 1, COULD_NOT_RUN)
+    assert fix in next(_what_to_add(failure, "", SimpleNamespace(tiny=True)))

@@ -59,6 +59,14 @@ CAUSES = [
         needs_stage_3=False,
     ),
     Cause(
+        r"`zero_optimization\.(prefetch_bucket_size|param_persistence_threshold)` not found in kw",
+        "",
+        'DeepSpeed takes that key with or without stage3_ before it, but "auto" is filled in only '
+        "under the longer name",
+        "put stage3_ before the key's name",
+        needs_stage_3=False,
+    ),
+    Cause(
         r"not found in kwargs\. Please specify \S+ without `auto`",
         "",
         'nothing here fills in that "auto": Trainer does so only for the model that it trains, and '
