@@ -93,7 +93,7 @@ def _what_to_add(failure: Failure, frames: str, plan: Plan) -> Iterator[str]:
     if failure.type == "NameError":
         yield "The script uses a name that it never defines. Add the code that the poster left out."
     elif failure.type in _ABSENT and (package := _FOR_A_GPU.search(failure.message)):
-        yield f"{package[0]} needs a GPU. Turn off what asks for it, or on a GPU add it with --with."
+        yield f"{package[0]} needs a GPU. Turn off what asks for it, or on a GPU use --with."
     elif failure.type in _ABSENT:
         yield "For a package, add --with NAME. Save a module of the poster's beside the script."
     elif failure.type == "ImportError":

@@ -16,6 +16,8 @@ TRAINER_STATE = "trainer_state.json"
 WITHOUT_OWN_CODE = "without_own_code"
 #: That of a run in which Liger was asked for, and turned off.
 WITHOUT_LIGER = "without_liger"
+#: That of a run in which a model for images got a processor that takes none.
+TEXT_ALONE = "text_alone"
 #: The place of a setting that is the model's, and not the script's.
 IN_MODEL = "the model's config"
 #: Begins the adaptation that says that the step limit cut a script's own loop short.

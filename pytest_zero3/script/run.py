@@ -21,7 +21,7 @@ from pytest_zero3.script.advice.situation import Situation
 from pytest_zero3.script.launch import Launch
 from pytest_zero3.script.needs import FRAMEWORKS
 from pytest_zero3.script.options import Options
-from pytest_zero3.script.plan import WITHOUT_LIGER, WITHOUT_OWN_CODE, Plan
+from pytest_zero3.script.plan import TEXT_ALONE, WITHOUT_LIGER, WITHOUT_OWN_CODE, Plan
 from pytest_zero3.script.result import LaunchResult, RankResult
 from pytest_zero3.script.safety.guard import Guard
 from pytest_zero3.script.safety.ledger import Ledger
@@ -39,7 +39,11 @@ if TYPE_CHECKING:
 
 _ENTRY = "pytest_zero3.script.rank.main"
 _CONFINE = "pytest_zero3.script.safety.confine"
-_NOT_RUN = {WITHOUT_OWN_CODE: "the model's own code", WITHOUT_LIGER: "Liger"}
+_NOT_RUN = {
+    WITHOUT_OWN_CODE: "the model's own code",
+    WITHOUT_LIGER: "Liger",
+    TEXT_ALONE: "the vision tower",
+}
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ _SPELLINGS = {
     },
     "llama4": {"boi": "<|image_start|>", "eoi": "<|image_end|>", "image": "<|patch|>"},
     "internvl": {"image": "<IMG_CONTEXT>"},
+    "minicpm": {name: f"<|{name}_pad|>" for name in ("image", "video")},
     "mllama": {"image": "<|image|>"},
     "mistral": {"image": "[IMG]"},
 }
@@ -52,11 +53,13 @@ UNNUMBERED = {
     },
 }
 #: The types whose processors one borrows, in releases that list none for it.
-_LENDERS = {"_omni": ("qwen2_vl", "whisper"), "internvl": ("got_ocr2",)}
+_LENDERS = {"_omni": ("qwen2_vl", "whisper"), "internvl": ("got_ocr2",), "glm": ("glm46v",)}
 #: Older releases leave these to config.json.
 _QWEN_IDS = {"vision_start": 151652, "vision_end": 151653, "image": 151655, "video": 151656}
 _OMNI_IDS = _QWEN_IDS | {"audio_end": 151648}
 _MARKER = re.compile(r"(?!pad|eos|bos|decoder_start)(\w+)_token_(?:id|index)")
+_ASKED = re.compile(r"attribute '?(\w+)_token(_id)?\b")
+_SPELT = re.compile(r"(?!pad|eos|bos|unk|_)\w+_token")
 #: The settings of a config that answer an argument of another name.
 _ALIASES = {
     "merge_size": ("spatial_merge_size",),
@@ -87,16 +90,40 @@ def add_markers(config: Any, real: Any) -> dict[str, tuple[str, int]]:
         if (match := _MARKER.fullmatch(setting)) and type(number) is int and number > UNK:
             ids[match[1]] = settings[setting] = number
     vars(config).update(settings)
+    return {name: (spelling(kind, name), number) for name, number in ids.items()}
+
+
+def spelling(kind: str, name: str) -> str:
     spellings = next((each for family, each in _SPELLINGS.items() if kind.startswith(family)), {})
-    return {name: (spellings.get(name, f"<{name}>"), number) for name, number in ids.items()}
+    return spellings.get(name, f"<{name}>")
+
+
+def unnumbered(config: Any) -> list[str]:
+    """The media whose ids this type's config leaves to a published config.json."""
+    settings = vars(core(config))
+    return [name for name in ("image", "video") if settings.get(f"{name}_token_id", 0) is None]
+
+
+def asked_for(error: Exception) -> str | None:
+    """The marker that a processor has missed in its tokenizer."""
+    match = _ASKED.search(str(error))
+    return match[1] if match else None
+
+
+def spelt_by(processor: Any) -> dict[str, str]:
+    """The markers that a processor puts into texts, by name."""
+    names = (name for name in dir(processor) if _SPELT.fullmatch(name))
+    found = {name.removesuffix("_token"): getattr(processor, name, None) for name in names}
+    texts = {name: getattr(each, "content", each) for name, each in found.items()}
+    return {name: text for name, text in texts.items() if isinstance(text, str) and len(text) > 1}
 
 
 def build_processor(config: Any, tokenizer: Any) -> Any:
     """The type's own processor, with the sizes of this config. It raises where there is none."""
     import transformers
 
-    cls = transformers.PROCESSOR_MAPPING[type(config)]
-    kind, config = type(config).model_type, core(config)
+    kind, config, table = type(config).model_type, core(config), transformers.PROCESSOR_MAPPING
+    cls = table[next((each for each in _kin(kind) if each in table), _kin(kind)[0])]
     attributes = cls.get_attributes() if hasattr(cls, "get_attributes") else cls.attributes
     if hasattr(cls, "tokenizer_class"):  # or it would insist on its family's own
         cls.tokenizer_class = "AutoTokenizer"
@@ -157,7 +184,8 @@ def _part(name: str, kind: str, config: Any) -> Any:
         values |= {"feature_size": bins} if "feature_size" in usual else {}
     side = _first(getattr(config.vision_config, "image_size", None))
     for key in usual.keys() & {"size", "crop_size", "max_image_size"}:
-        if not (size := {edge: each for edge, each in dict(usual[key] or {}).items() if each}):
+        edges = {} if isinstance(usual[key], int) else dict(usual[key] or {})
+        if not (size := {edge: each for edge, each in edges.items() if each}):
             continue
         if "merge_size" in usual:  # Its sizes are counts of pixels.
             values[key] = {edge: min(each, _MOST_PIXELS) for edge, each in size.items()}

@@ -74,12 +74,15 @@ class StandIn:
         for name, marker in processors.UNNUMBERED.get(kind, {}).items():
             number = self._markers.setdefault(marker, max(self._markers.values()) + 1)
             self._media[name] = marker, number
+        for name in processors.unnumbered(config) if self.has_vision else ():
+            self._teach(name, processors.spelling(kind, name))
+            setattr(processors.core(config), f"{name}_token_id", self._media[name][1])
         if kind == "idefics2":  # Its processor fails on a tokenizer that names its markers.
             self._media = {}
         #: If so, its pad token is one that no script adds, and adding any other makes it grow.
         self.is_unpadded = kind in _UNPADDED
         self._markers |= {"<blank>": PAD} if self.is_unpadded else {}
-        rows = max([len(VOCABULARY) - 1, *self._markers.values()]) + 1
+        rows = self._next_id()
         rows += _SPARE_ROWS * (kind.startswith("qwen") or self.has_vision or is_foreign)
         for part in (config, getattr(processors.core(config), "text_config", None)):
             for field in _TEXT_POSITIONS:
@@ -118,4 +121,28 @@ class StandIn:
         return made
 
     def processor(self, options: Mapping[str, Any]) -> Any:
-        return processors.build_processor(self.config, self.tokenizer(options))
+        """It is built until it has every marker that it asks the tokenizer for, or spells."""
+        taught: set[str] = set()
+        while True:
+            try:
+                made = processors.build_processor(self.config, self.tokenizer(options))
+                wanted = processors.spelt_by(made).items()
+                new = {k: v for k, v in wanted if v not in self._markers and k not in taught}
+            except (AttributeError, ValueError) as error:
+                if not (name := processors.asked_for(error)) or name in taught:
+                    raise
+                new = {name: processors.spelling(self.config.model_type, name)}
+            if not new:
+                return made
+            for name, text in new.items():
+                self._teach(name, text)
+            taught |= new.keys()
+
+    def _teach(self, name: str, text: str) -> None:
+        """A marker keeps the id that the config has for it. A new one takes a spare row."""
+        old, number = self._media.get(name, (text, self._next_id()))
+        self._markers.pop(old, None)
+        self._media[name] = text, self._markers.setdefault(text, number)
+
+    def _next_id(self) -> int:
+        return max([len(VOCABULARY) - 1, *self._markers.values()]) + 1

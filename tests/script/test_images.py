@@ -1,8 +1,10 @@
-"""Which stand-in data sets hold images."""
+"""Which stand-in data sets hold images, and which stand-in models take them."""
 
 import pytest
 
 from pytest_zero3.script.rank import images
+from tests.cli.test_run import run
+from tests.nightly import nightly
 
 
 @pytest.mark.parametrize(
@@ -12,3 +14,39 @@ from pytest_zero3.script.rank import images
 def test_a_mix_is_of_text_and_images_where_its_names_say_so(monkeypatch, mixed, expected):
     monkeypatch.setattr(images, "seeing", {"qwen2_vl"})
     assert [images.choose(None, "chat", name, mixed)[1] for name in mixed] == expected
+
+
+SEES = """
+import sys, transformers
+from PIL import Image
+arguments = transformers.TrainingArguments("out")
+processor = transformers.AutoProcessor.from_pretrained("x")
+model = transformers.AutoModelForImageTextToText.from_pretrained("x")
+if hasattr(processor, "image_processor"):
+    asked = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "hi"}]}]
+    text = processor.apply_chat_template(asked, tokenize=False)
+    batch = processor(text=[text], images=[[Image.new("RGB", (56, 56))]], return_tensors="pt")
+    print("markers:", int((batch["input_ids"] == model.config.image_token_id).sum()) > 1)
+"""
+
+
+def seeing(folder, kind):
+    words = "--tiny", "--zero-stage=3", "--with=torchvision==0.28.0", f"--model=x={kind}"
+    return run(folder, *words, "HF_HUB_OFFLINE=1", "train.py", script=SEES)
+
+
+@nightly
+@pytest.mark.parametrize(
+    "kind",
+    ["minicpmv4_6", "minimax_m3_vl", "glm_ocr"],
+    ids=["asks_the_tokenizer", "spells_its_own", "borrows_a_processor"],
+)
+def test_a_processor_gets_the_markers_that_it_needs(tmp_path, kind):
+    status, text = seeing(tmp_path, kind)
+    assert (status, "markers: True" in text) == (0, True)
+
+
+@nightly
+def test_a_sound_verdict_says_where_no_processor_took_images(tmp_path):
+    status, text = seeing(tmp_path, "kosmos-2")
+    assert (status, text.endswith("but the vision tower did not run\n")) == (0, True)

@@ -12,11 +12,12 @@ import re
 import sys
 import tempfile
 from collections.abc import Collection
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from pytest_zero3 import patching
-from pytest_zero3.script.plan import WITHOUT_OWN_CODE, Plan
+from pytest_zero3.script.plan import TEXT_ALONE, WITHOUT_OWN_CODE, Plan
 from pytest_zero3.script.rank import images, real_sizes, token_ids
 from pytest_zero3.script.rank.journal import (
     MODEL_NAME,
@@ -195,6 +196,10 @@ def _processor(plan: Plan, made: StandIn, options: dict[str, Any]) -> Any:
         try:
             return made.processor(options)
         except Exception as error:  # Whatever a processor's own code raises.
+            if find_spec("torchvision"):  # Without it, the run is one on text.
+                if isinstance(error, ImportError):  # The real processor would lack that too.
+                    raise
+                tell({"kind": "traits", "words": [TEXT_ALONE]})
             said = " ".join(str(error).split())[:120]
             note(f"the stand-in's processor takes text alone ({type(error).__name__}: {said})")
     tokenizer = made.tokenizer(options)
