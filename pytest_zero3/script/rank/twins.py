@@ -9,12 +9,14 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import inspect
 import json
 import re
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from pytest_zero3 import libraries, patching
 from pytest_zero3.errors import Zero3Error
@@ -136,6 +138,14 @@ def _published(twin: Any, tensors: dict[str, Any]) -> dict[str, Any]:
     return tensors if is_doubled else reverted
 
 
+def _own_init(cls: Any) -> contextlib.AbstractContextManager[Any]:
+    """While it loads, ms-swift has ``__init__`` add a head, which the real files do not hold."""
+    if cls.__init__.__module__.partition(".")[0] != "swift":
+        return contextlib.nullcontext()
+    inner = inspect.getclosurevars(cls.__init__).nonlocals.get("__init__", cls.__init__)
+    return mock.patch.object(cls, "__init__", inner)
+
+
 def write_twin(
     cls: Any, name: str, hub_options: dict[str, Any], folder: str, *, may_shard: bool = False
 ) -> None:
@@ -150,7 +160,7 @@ def write_twin(
     # The class that saved the real model, so that the same weights are missing or left over.
     if not cls.__module__.startswith("transformers_modules"):
         cls = getattr(transformers, (values.get("architectures") or [""])[0], cls)
-    with unsharded(), torch.random.fork_rng([]):
+    with unsharded(), torch.random.fork_rng([]), _own_init(cls):
         count = _count_parameters(cls, values, stand_ins.posted_name(name))
         torch.default_generator.manual_seed(0)
         with torch.device("cpu"):
