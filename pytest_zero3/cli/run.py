@@ -165,6 +165,7 @@ def run(args: argparse.Namespace) -> int:
         attempts = Attempts(partial(attempt, launcher), args.overrides, args.steps, console.say)
         if args.tiny:
             attempts.add_what_lacks()
+            attempts.go_through_the_data()
             attempts.reach_late_save()
             attempts.turn_on_liger()
             attempts.try_later_releases(args.versions)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,15 +13,19 @@ from packaging.version import Version
 from pytest_zero3.output.status import Status, overall
 from pytest_zero3.script import lacking, listed
 from pytest_zero3.script.command import project_roots
+from pytest_zero3.script.data_forms import ROWS
 from pytest_zero3.script.ending import BEFORE_ZERO, CPU_BUG
 from pytest_zero3.script.late_saves import MOST_STEPS
 from pytest_zero3.script.later import is_guessed, later_releases, releases_after
 from pytest_zero3.script.limits import CORE, LIGER, UNUSABLE
-from pytest_zero3.script.plan import WITHOUT_LIGER
+from pytest_zero3.script.plan import LOADER_ENDS, MADE_UP, WITHOUT_LIGER
 from pytest_zero3.script.render import RunSummary
+from pytest_zero3.script.run import ScriptRun
 from pytest_zero3.script.written import move_aside
 from pytest_zero3.stacks.spec import BuildError
 from pytest_zero3.world.explain import TIMED_OUT
+
+_OF_LENGTHS = re.compile(rf"\b{ROWS}\b|\d != \d|(?i:lengths?\b|numbers? of (samples|predictions))")
 
 
 class Attempt(NamedTuple):
@@ -36,6 +41,12 @@ class Attempt(NamedTuple):
     @property
     def status_apart_from_gradients(self) -> Status:
         return overall(each.verdict.apart_from_gradients.status for each in self.summary.runs)
+
+
+def _missed_rows(run: ScriptRun) -> bool:
+    failure, adapted = run.verdict.failure, "\n".join(run.launch.adaptations)
+    is_of_length = failure and failure.excuse and _OF_LENGTHS.search(failure.message)
+    return bool(is_of_length and LOADER_ENDS in adapted and f"{MADE_UP} of" in adapted)
 
 
 class Attempts:
@@ -88,16 +99,24 @@ class Attempts:
 
     def reach_late_save(self) -> None:
         """A step limit that the user gave stands."""
-        first, late = self.counted, self.counted.summary.late_save
-        if self._steps is not None or not late or late.step > MOST_STEPS:
-            return
-        self._repeat(f"{late}, so next is --steps {late.steps}", self._overrides, late.steps)
+        late = self.counted.summary.late_save
+        if self._steps is None and late and late.step <= MOST_STEPS:
+            self._lengthen(str(late), late.steps)
+
+    def go_through_the_data(self) -> None:
+        """A script may hold the number of its predictions to that of its rows."""
+        if self._steps is None and any(map(_missed_rows, self.counted.summary.runs)):
+            self._lengthen("the script may have missed the rows that the step limit left out", 0)
+
+    def _lengthen(self, why: str, steps: int) -> None:
+        first = self.counted
+        self._repeat(f"{why}, so next is --steps {steps}", self._overrides, steps)
         failures = filter(None, (run.verdict.failure for run in self.counted.summary.runs))
         if any(each.message.startswith(TIMED_OUT) for each in failures):
             self._say("that took too long, so the earlier verdict stands")
             self.counted = first
         else:
-            self._steps = late.steps
+            self._steps = steps
 
     def _newer_helpers(self) -> list[str]:
         summary, used, chosen = self.counted

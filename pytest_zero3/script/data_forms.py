@@ -31,6 +31,8 @@ IMAGE_FORMS = {"images": 1, "some-images": 2}
 ANY = "*"
 #: Enough for a script that packs them into long blocks, or splits a thousand off.
 ROWS = 2048
+#: What ``load_dataset`` gives a run with no step limit, which goes through every epoch.
+FEW_ROWS = 64
 
 Row = dict[str, Any]
 

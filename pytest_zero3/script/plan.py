@@ -22,6 +22,8 @@ TEXT_ALONE = "text_alone"
 IN_MODEL = "the model's config"
 #: Begins the adaptation that says that the step limit cut a script's own loop short.
 LOADER_ENDS = "a DataLoader ends after"
+#: Is in the adaptation that says that rows stand in for a data set.
+MADE_UP = "made-up rows"
 
 
 @dataclass(frozen=True)

@@ -73,3 +73,22 @@ def test_a_longer_run_that_is_only_slow_is_no_fault(tmp_path):
     status, text = run(tmp_path, "--tiny", "--zero-timeout=45", "train.py", script=script)
     assert (status, "timed out after 45 s" in text) == (0, True)
     assert text.endswith("sound: all that was saved is whole\n")
+
+
+COUNTS_ITS_ROWS = """
+import datasets
+engine = build(net := torch.nn.Linear(9, 9))
+step(engine)
+texts = datasets.load_dataset("acme/notes", split="train")
+seen = [row for batch in torch.utils.data.DataLoader(texts, 8) for row in batch["text"]]
+assert len(seen) == len(texts), f"{len(seen)} != {len(texts)}"
+RANK or torch.save(net.state_dict(), "late.pt")
+"""
+
+
+@nightly
+def test_a_script_that_counts_its_rows_gets_to_its_save(tmp_path):
+    words = "--tiny", "--narrow=0", "HF_HUB_OFFLINE=1", "train.py"
+    status, text = run(tmp_path, *words, script=ENGINE + COUNTS_ITS_ROWS)
+    assert "24 != 2048" in text
+    assert (status, entries(text, "late.pt")[0][0]) == (1, "BROKEN")

@@ -20,8 +20,17 @@ from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.errors import Zero3Error
-from pytest_zero3.script.data_forms import ANY, FORMS, ROWS, Row, is_column, read_rows, rows
-from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.data_forms import (
+    ANY,
+    FEW_ROWS,
+    FORMS,
+    ROWS,
+    Row,
+    is_column,
+    read_rows,
+    rows,
+)
+from pytest_zero3.script.plan import MADE_UP, Plan
 from pytest_zero3.script.rank import columns, images
 from pytest_zero3.script.rank.journal import callers, note, script_line
 
@@ -111,7 +120,7 @@ def chosen_for(plan: Plan, names: list[str]) -> str | None:
 def rows_for(name: str, choice: str, forms: dict[str, list[Row]] | None = None) -> list[Row]:
     """The rows of a form or of a file. A framework may have ``forms`` of its own."""
     if choice in FORMS:
-        note(f"{ROWS:,} made-up rows of the form '{choice}' stand in for the data {name}")
+        note(f"{ROWS:,} {MADE_UP} of the form '{choice}' stand in for the data {name}")
         own = (forms or {}).get(choice.removeprefix("chat-"))
         return own or rows(FORMS[choice], as_chat=choice.startswith("chat-"))
     note(f"the rows of {os.path.basename(choice)} stand in for the data {name}")
@@ -179,6 +188,9 @@ def install(plan: Plan) -> None:
         found = rows_for(name, choice)
         if more := _MORE_COLUMNS.get(choice, list)():
             found = [row | other for row, other in zip(found, rows(more), strict=True)]
+        if not plan.steps and choice in FORMS:
+            note(f"with no step limit, load_dataset gives the first {FEW_ROWS} of those rows")
+            found = found[:FEW_ROWS]
         data = _table(found)
         data = images.as_column(plan, data, every) if every else data
         data.info.description = columns.MARK if choice in FORMS else ""
