@@ -3,7 +3,7 @@ import json
 import pytest
 
 from pytest_zero3 import Zero3Error
-from pytest_zero3.script.data_forms import checked, parse_data, read_rows
+from pytest_zero3.script.data_forms import FORMS, checked, parse_data, read_rows, rows
 
 ROWS = [{"text": "café, to go", "label": 1}, {"text": "tea", "label": 0}]
 LINES = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
@@ -60,3 +60,9 @@ def test_utf_8_is_read_as_that_however_rare_its_characters(tmp_path):
         '{"text": "凹抉厕咎凹抉厕咎", "label": 1}\n', encoding="utf-8"
     )
     assert read_rows(str(tmp_path / "a.jsonl"))[0]["text"] == "凹抉厕咎凹抉厕咎"
+
+
+def test_a_history_is_pairs_and_a_judged_form_has_yes_or_no():
+    assert [len(pair) for pair in rows(["history"])[0]["history"]] == [2]
+    assert [repr(row["label"]) for row in rows(FORMS["unpaired"])[:2]] == ["False", "True"]
+    assert [row["labels"] for row in rows(FORMS["stepwise"])[:2]] == [[True, False], [True, True]]

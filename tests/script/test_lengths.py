@@ -3,6 +3,7 @@
 import pytest
 import transformers
 
+from pytest_zero3.script.rank.transformers import _make_small_and_private
 from tests.cli.test_run import run
 
 SCRIPT = """
@@ -25,3 +26,11 @@ def test_a_stand_in_gets_long_sequences_whole(tmp_path, is_real, tokens):
     args = "--tiny", "--narrow=0", "--zero-stage=3", "--model=words=llama", "train.py"
     status, text = run(tmp_path, *args, script=SCRIPT, HF_HUB_OFFLINE="1")
     assert (status, f"tokens: {tokens}\n" in text) == (0, True)
+
+
+def test_a_completion_leaves_room_for_its_prompt_in_a_pack():
+    settings = {"max_length": 4096, "max_completion_length": 2048, "max_prompt_length": 2048}
+    settings |= {"packing": True, "push_to_hub": False, "report_to": "none"}
+    _make_small_and_private(settings, 2048)
+    parts = settings["max_prompt_length"] + settings["max_completion_length"]
+    assert parts <= settings["max_length"] < 4096

@@ -2,6 +2,7 @@ import pytest
 import torch
 import transformers
 
+from pytest_zero3.script.rank.peft import _fitting
 from pytest_zero3.tiny.stand_in import StandIn
 
 
@@ -38,3 +39,9 @@ def test_it_has_room_for_a_long_sequence(kind):
     model = transformers.AutoModelForCausalLM.from_config(StandIn(kind).config)
     with torch.no_grad():
         assert model(torch.full([1, 2048], 5)).logits.shape[1] == 2048
+
+
+def test_an_adapter_is_fitted_to_named_layers_alone():
+    """A number as a target would match every block of that number too."""
+    layers = {"up": torch.nn.Linear(2, 2), "merger": torch.nn.Sequential(torch.nn.Linear(2, 2))}
+    assert _fitting(torch.nn.ModuleDict(layers))["target_modules"] == ["up"]
