@@ -144,7 +144,8 @@ class _Recorder:
     def on_set(self, parameter: Any, value: Any, *, is_whole: bool) -> None:
         if name := self._names.get(id(parameter)):
             (start, stop), size = self._regions[name], math.prod(partitions.whole_shape(parameter))
-            own = _flat(value)[start:stop] if is_whole else _flat(value)[: stop - start]
+            values = _flat(sys.modules["torch"].as_tensor(value))
+            own = values[start:stop] if is_whole else values[: stop - start]
             # DeepSpeed broadcasts a value of another size, and after that it is not known.
             self.is_edited |= len(own) != stop - start
             self._set[name] = _sketch(own, min(start, size), size)
