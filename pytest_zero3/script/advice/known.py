@@ -50,7 +50,7 @@ SIGNS = {
     "round-robin-misplaces-gradients": 'round_robin_gradients": true & _full_hp_grad ',
     "leaf-needs-a-positional-input": LEAF_WITHOUT_INPUT,
     "trainer-enters-no-sync": r"transformers/trainer\.py",
-    "accumulate-enters-no-sync": r"!transformers/trainer\.py",
+    "trainer-steps-inside-no-sync": r"transformers/trainer\.py",
     "export-holds-garbage": _CONVERTED,
     "tied-export-crashes": _CONVERTED,
     "export-casts-integer-buffers": _CONVERTED,
