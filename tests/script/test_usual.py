@@ -255,7 +255,7 @@ transformers.Trainer(model, arguments, train_dataset=rows, optimizers=(optimizer
 
 @nightly
 def test_an_old_trainer_takes_an_optimizer_only_from_create_optimizer(tmp_path):
-    versions, stage = "transformers 4.38.2", "--zero-stage=2"
+    versions, stage = "transformers 4.39.0", "--zero-stage=2"
     status, text = on(tmp_path, versions, OWN_OPTIMIZER, stage)
     assert (status, "fix:   build it in create_optimizer" in text) == (2, True)
     mended = OWN_OPTIMIZER.replace("transformers.Trainer(model", "Own(model")
