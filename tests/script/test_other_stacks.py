@@ -494,8 +494,8 @@ def test_releases_of_ms_swift_that_take_more_for_granted(tmp_path, versions, lin
 
 def test_a_head_that_ms_swift_adds_while_it_loads_is_not_in_the_twins_file(tmp_path):
     (tmp_path / "versions.txt").write_text("ms-swift 4.5.2")
-    line = "HF_HUB_OFFLINE=1 NPROC_PER_NODE=2 swift sft --model Qwen/Qwen2.5-VL-7B --dataset a/b "
-    line += "--task_type seq_cls --num_labels 5 --deepspeed zero3 --output_dir out"
+    line = "HF_HUB_OFFLINE=1 NPROC_PER_NODE=2 swift sft --model Qwen/Qwen2.5-VL-7B-Instruct "
+    line += "--dataset a/b --task_type seq_cls --num_labels 5 --deepspeed zero3 --output_dir out"
     assert run(tmp_path, "--tiny", "--narrow=0", "--versions=versions.txt", line)[0] == 0
 
 
