@@ -119,7 +119,7 @@ class Collector:
         preload.preload(
             modules, keep_cuda_off=self.setup["warm"] and self.setup["device"] == "cuda"
         )
-        if unique_id(item) not in self.fingerprints:
+        if nodeid not in self.fingerprints:
             self.fingerprints |= parameters.fingerprints(self._siblings[_function_of(item)])
         return item
 

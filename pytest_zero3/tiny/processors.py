@@ -123,7 +123,8 @@ def build_processor(config: Any, tokenizer: Any) -> Any:
     import transformers
 
     kind, config, table = type(config).model_type, core(config), transformers.PROCESSOR_MAPPING
-    cls = table[next((each for each in _kin(kind) if each in table), _kin(kind)[0])]
+    kin = _kin(kind)
+    cls = table[next((each for each in kin if each in table), kin[0])]
     attributes = cls.get_attributes() if hasattr(cls, "get_attributes") else cls.attributes
     if hasattr(cls, "tokenizer_class"):  # or it would insist on its family's own
         cls.tokenizer_class = "AutoTokenizer"

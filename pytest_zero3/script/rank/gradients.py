@@ -187,8 +187,9 @@ class _Recorder:
                     hooks.enter_context(inner.register_step_pre_hook(before))
             yield
         if tensors and any(self._batches) and not self.is_edited:
-            is_all = len(tensors) == sum(1 for _ in shares(optimizer)) and not self._has_experts
-            is_scaled_here = not any(late) and (is_all or not self.clip)
+            is_all = len(tensors) == sum(1 for _ in shares(optimizer))
+            is_norm_known = is_all and not self._has_experts
+            is_scaled_here = not any(late) and (is_norm_known or not self.clip)
             tell(
                 {
                     "kind": "gradients",
