@@ -82,6 +82,13 @@ _LIGHTNING_TRAINERS = [f"{each}.trainer.trainer:Trainer.__init__" for each in _P
 _ARGUMENTS = "transformers.training_args:TrainingArguments.__post_init__"
 _CONFIG_DICT = "transformers.configuration_utils:PretrainedConfig.get_config_dict"
 _FROM_PRETRAINED = "transformers.modeling_utils:PreTrainedModel.from_pretrained"
+_TOKENIZERS = [
+    "transformers.models.auto.tokenization_auto:AutoTokenizer.from_pretrained",
+    "transformers.models.auto.processing_auto:AutoProcessor.from_pretrained",
+    "transformers.processing_utils:ProcessorMixin.from_pretrained",
+    "transformers.tokenization_utils_base:PreTrainedTokenizerBase.from_pretrained",
+]
+_DIFFUSERS_MODEL = "diffusers.models.modeling_utils:ModelMixin.from_pretrained"
 _PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
 _SWAP = "deepspeed.runtime.swap_tensor"
 _OLD = "deepspeed<0.16.0.dev0"
@@ -164,6 +171,12 @@ _DEEPSPEED = [
         ["deepspeed:tp_model_init"],
         "The same, where a model is sliced before it has an engine.",
         versions="deepspeed>=0.16.4",
+    ),
+    Patch(
+        "watch-engine-config",
+        Scope.TINY,
+        ["deepspeed.runtime.engine:DeepSpeedEngine"],
+        "Notices code that takes the engine's config for the model's, and falls back on a default.",
     ),
     Patch(
         "watch-steps",
@@ -526,6 +539,13 @@ _ACCELERATE = [
         "Reads a config file as `--config` is read, and supplies one that is missing.",
     ),
     Patch(
+        "evaluate-at-stage-0",
+        Scope.SCRIPT,
+        ["accelerate.utils.deepspeed:HfDeepSpeedConfig.is_zero3"],
+        "Trainer builds an engine to evaluate with only at stage 3, so a script that does not "
+        "train could not be tried without ZeRO.",
+    ),
+    Patch(
         "accelerate-stage",
         Scope.SCRIPT,
         ["accelerate.utils.deepspeed:HfDeepSpeedConfig.set_stage_and_offload"],
@@ -645,8 +665,8 @@ _TRANSFORMERS = [
     Patch(
         "any-example-version",
         Scope.SCRIPT,
-        ["transformers.utils:check_min_version"],
-        "transformers' examples demand the `.dev` build that they came with, which is no release.",
+        ["transformers.utils:check_min_version", "diffusers.utils:check_min_version"],
+        "Their examples demand the `.dev` build that they came with, which is no release.",
     ),
     Patch(
         "absent-versions",
@@ -664,7 +684,7 @@ _TRANSFORMERS = [
     Patch(
         "watch-loads",
         Scope.SCRIPT,
-        [_FROM_PRETRAINED],
+        [_FROM_PRETRAINED, _DIFFUSERS_MODEL],
         "Notes each model, so that a save of it can be held to its weights.",
     ),
     Patch(
@@ -759,12 +779,7 @@ _TRANSFORMERS = [
     Patch(
         "stand-in-tokenizer",
         Scope.TINY,
-        [
-            "transformers.models.auto.tokenization_auto:AutoTokenizer.from_pretrained",
-            "transformers.models.auto.processing_auto:AutoProcessor.from_pretrained",
-            "transformers.processing_utils:ProcessorMixin.from_pretrained",
-            "transformers.tokenization_utils_base:PreTrainedTokenizerBase.from_pretrained",
-        ],
+        _TOKENIZERS,
         "Gives such a name a tokenizer of single characters, or its type's processor around one.",
     ),
 ]
@@ -829,6 +844,44 @@ _PEFT = [
         ["peft.utils.save_and_load:file_exists"],
         "These releases ask through another function.",
         versions="peft>=0.8,<0.9",
+    ),
+]
+
+_DIFFUSERS = [
+    Patch(
+        "stand-in-pipeline",
+        Scope.TINY,
+        [
+            "diffusers.configuration_utils:ConfigMixin.load_config",
+            _DIFFUSERS_MODEL,
+            "diffusers.pipelines.pipeline_utils:DiffusionPipeline.from_pretrained",
+        ],
+        "Loads a small random pipeline, or a part of one, in place of a real one.",
+        versions="diffusers>=0.12",
+    ),
+    Patch(
+        "pipeline-parts",
+        Scope.TINY,
+        [
+            _CONFIG_DICT,
+            _FROM_PRETRAINED,
+            "transformers.models.auto.auto_factory:_BaseAutoModelClass.from_pretrained",
+            *_TOKENIZERS,
+        ],
+        "Does the same for its text encoders and tokenizers.",
+    ),
+    Patch(
+        "pipeline-files",
+        Scope.TINY,
+        ["huggingface_hub.file_download:hf_hub_download", "huggingface_hub.hf_api:model_info"],
+        "Scripts read its configs and the list of its files to tell what it has.",
+    ),
+    Patch(
+        "short-pipelines",
+        Scope.TINY,
+        ["diffusers.pipelines.pipeline_utils:DiffusionPipeline.register_modules"],
+        "Has a pipeline make small images, in few steps.",
+        versions="diffusers>=0.12",
     ),
 ]
 
@@ -1199,7 +1252,7 @@ PATCHES = {
     patch.name: patch
     for group in (
         *(_DEEPSPEED, _OLD_DEEPSPEED, _TORCH, _ACCELERATE, _TRANSFORMERS, _PEFT, _LIGHTNING),
-        *(_HUB, _DATA, _LAUNCHERS, _PYTHON),
+        *(_DIFFUSERS, _HUB, _DATA, _LAUNCHERS, _PYTHON),
     )
     for patch in group
 }

@@ -26,8 +26,8 @@ from pytest_zero3.stacks.spec import (
 _MOST_RELEASES = 3
 _MOST_STEPS = 8
 _UNBUILT = re.compile(r"Failed to build `([\w.-]+)==([\w.]+)`")
-#: Scripts use these as they use the libraries, so a later release breaks them.
-_ON_TOP = {"diffusers", "sentence-transformers"}
+#: Scripts use this as they use the libraries, so a later release breaks them.
+_ON_TOP = {"sentence-transformers"}
 
 
 def workable(stack: Stack, loose: set[str], builder: Builder, say: Callable[[str], None]) -> Stack:

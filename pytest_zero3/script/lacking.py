@@ -16,7 +16,7 @@ from pytest_zero3.script.limits import LIGER, WITH_PKG_RESOURCES
 from pytest_zero3.script.needs import FRAMEWORKS, USUAL
 from pytest_zero3.script.run import ScriptRun
 
-_LIBRARIES = {*LIBRARIES} - {"torch"}
+_LIBRARIES = {*LIBRARIES, "diffusers"} - {"torch"}
 #: Libraries ask for these only once a model or an option needs them.
 _OPTIONAL = (
     *("torchvision", "timm", "qwen-vl-utils", "av", "decord", "num2words", "protobuf"),
@@ -48,6 +48,7 @@ _REFUSALS = {
     r"^Zero3Error: transformers \S+ has no model type": {"transformers"},
     r"^ValueError: Template \S+ does not exist": {"llamafactory", "llmtuner"},
     r"^ImportError: Please install trl from source": {"trl"},
+    r"^TypeError: Accelerator\.\S+ got an unexpected keyword": {"accelerate"},
     r"^TypeError: LoraConfig\S+ got an unexpected keyword": {"peft"},
     r"^TypeError: (?!Lora)\w+(Config|Trainer)\S+ got an unexpected keyword": {"trl"},
     r"^ValueError: (Some [\w ]+ not used by the HfArgumentParser|remaining_argv)": {

@@ -49,7 +49,7 @@ WITH_PKG_RESOURCES = "setuptools==79.0.1"
 #: What pytest needs. It overrules the upper bounds that packages such as mlflow have.
 PACKAGING = "packaging>=24"
 #: The libraries whose versions a report is about. The pins of any others may give way.
-CORE = {*libraries.LIBRARIES, "pytorch-lightning", "lightning-fabric", *FRAMEWORKS}
+CORE = {*libraries.LIBRARIES, "pytorch-lightning", "lightning-fabric", "diffusers", *FRAMEWORKS}
 
 
 def loads_any_class(stack: Stack) -> bool:

@@ -9,7 +9,7 @@ from pytest_zero3.script.saved import describe_line
 from pytest_zero3.weights.findings import Finding
 from pytest_zero3.world.records import RankRecord
 
-_WHEN = {"restored": "", "scheduled": "", "changed": " after its engine was built"}
+_WHEN = {"restored": "", "scheduled": "", "read": "", "changed": " after its engine was built"}
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class LoadedWeights:
 
     #: ``loaded``, ``initialised``, ``written``, ``resized`` or ``merged`` under ZeRO-3,
     #: ``restored`` from a checkpoint, or ``changed`` after its engine was built. A learning rate is
-    #: ``scheduled``.
+    #: ``scheduled``, and a setting is ``read``.
     action: str
     name: str
     line: str | None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
+from pytest_zero3.script import lora_files
 from pytest_zero3.script.moments import LiveModel
 from pytest_zero3.weights.base import Weights
 from pytest_zero3.weights.checkpoint import Checkpoint
@@ -20,6 +21,8 @@ class Truth:
     known: set[str]
     #: The name of the adapter that `weights` are, or None for the whole model.
     adapter: str | None = None
+    #: The live key for each key of diffusers' file of LoRA weights.
+    sources: Mapping[str, str] = field(default_factory=dict)
 
     def has_values_for(self, saved: Weights) -> bool:
         """A key that is in neither may be one that the saver renamed, from any of the model's."""
@@ -29,7 +32,8 @@ class Truth:
 
     def is_all_persistent(self, saved: Weights) -> bool:
         """Whether ZeRO-3 keeps all these parameters whole, so that they needed no gathering."""
-        sources = self.model.manifest.adapters[self.adapter].sources if self.adapter else {}
+        adapter = self.model.manifest.adapters.get(self.adapter or "")
+        sources = adapter.sources if adapter else self.sources
         keys = tuple(f".{sources.get(key, key)}" for key in saved)
         # A file may hold a part of the model, under shorter keys.
         found = {v for k, v in self.model.persists.items() if f".{k}".endswith(keys)}
@@ -47,9 +51,28 @@ def truths(
     views = ("filed",) if found.is_raw else ("own", "whole") if is_one_of_each else ("whole",)
     models = [model for model in models if model.view in ("unsplit", *views)]
     ranked = sorted(models, key=lambda model: order.index(model.role))
+    if found.path.name.startswith(lora_files.NAME):
+        return list(_of_pipeline(saved, ranked))
     if found.is_raw:
         ranked = [model for model in ranked if model.role == "saver"] or ranked
     return [truth for model in ranked for truth in _of_model(found, saved, model)]
+
+
+def _of_pipeline(saved: Weights, models: list[LiveModel]) -> Iterator[Truth]:
+    if not (live := lora_files.live_tensors(saved, models)):
+        return
+    first = next(iter(live.values())).model
+    weights = Weights(
+        "snapshot",
+        {name: each.weights.specs[each.key] for name, each in live.items()},
+        lambda name: live[name].weights.load(live[name].key),
+        optional=frozenset(
+            name for name, each in live.items() if each.key in each.weights.optional
+        ),
+        world_size=first.manifest.world_size,
+    )
+    known = {name for name, each in live.items() if each.is_known}
+    yield Truth(first, weights, known, sources={name: each.source for name, each in live.items()})
 
 
 def _of_model(found: Checkpoint, saved: Weights, model: LiveModel) -> Iterator[Truth]:

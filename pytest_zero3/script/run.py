@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pytest_zero3 import libraries
 from pytest_zero3.frameworks.engines import EngineFacts, mismatch
@@ -146,27 +146,39 @@ def own_launcher(settings: Settings, keeps_tmp: bool) -> Iterator[Launcher]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
+@dataclass(frozen=True)
+class _Controls:
+    """Runs the script again with one thing changed. What it ``made`` is set aside meanwhile."""
+
+    launcher: Launcher
+    script: Script
+    world: World
+
+    def without_zero(self, made: Sequence[Path], *, ends_at_save: bool = False) -> _Control:
+        return self._run(made, 0, ends_at_save=ends_at_save)
+
+    def with_none_whole(self, made: Sequence[Path]) -> _Control:
+        return self._run(made, self.world.stage, keeps_none_whole=True)
+
+    def _run(self, made: Sequence[Path], stage: int | None, **changes: Any) -> _Control:
+        launcher, script, (_, size, timeout) = self.launcher, self.script, self.world
+        with out_of_the_way(made), _planned(launcher, script, stage) as plan:
+            plan = replace(plan, **changes)
+            job = _run(launcher, script, plan, size, timeout, RankOutput(streamed=range(0)))
+            writes, failure = Writes(plan), ending.failure_of("", job, ())
+            has_left = plan.ends_at_save and 0 in (each.status for each in job.ranks)
+            if failure and failure.waiting and has_left:
+                failure = None  # The others only missed the rank that ended at its save.
+            saved = [] if plan.ends_at_save else check_saved(writes, _situation(script, plan, job))
+            discard(launcher, _made(plan, writes))
+            return _Control(failure, saved)
+
+
 def run_command(launcher: Launcher, script: Script, world: World, output: RankOutput) -> ScriptRun:
     """Run the launch itself, without the other commands of its shell script."""
     stage, size, timeout = world
 
-    def control(made: Sequence[Path], has_saved: bool, has_zero: bool) -> _Control:
-        """Run it at stage 0 or, if it ``has_zero``, with no parameter kept whole."""
-        with out_of_the_way(made), _planned(launcher, script, stage if has_zero else 0) as plan:
-            plan = replace(plan, ends_at_save=not has_saved, keeps_none_whole=has_zero)
-            job = _run(launcher, script, plan, size, timeout, RankOutput(streamed=range(0)))
-            writes, failure = Writes(plan), ending.failure_of("", job, ())
-            if (
-                failure
-                and failure.waiting
-                and plan.ends_at_save
-                and 0 in (each.status for each in job.ranks)
-            ):
-                failure = None  # The others only missed the rank that ended at its save.
-            saved = check_saved(writes, _situation(script, plan, job)) if has_saved else []
-            discard(launcher, _made(plan, writes))
-            return _Control(failure, saved)
-
+    control = _Controls(launcher, script, world)
     with _planned(launcher, script, stage) as plan:
         job = _run(launcher, script, plan, size, timeout, output)
         if not first_run.wants_checkpoint(job):
@@ -272,7 +284,7 @@ def _conclude(
     world: World,
     plan: Plan,
     job: JobResult,
-    control: Callable[[Sequence[Path], bool, bool], _Control],
+    control: _Controls,
     saved_before: Sequence[SavedWeights] = (),
 ) -> ScriptRun:
     situation, kinds = _situation(script, plan, job), {event["kind"] for event in job.events()}
@@ -291,7 +303,8 @@ def _conclude(
         if MERGE_FIX in failure.text:  # The merge did not pass in silence.
             loads = tuple(each for each in loads if each.action != "merged")
         if script.has_control and diagnosis.needs_control(failure) and not saved_before:
-            failure = diagnosis.after_control(failure, control(made, bool(saved), False).failure)
+            at_stage_0 = control.without_zero(made, ends_at_save=not saved)
+            failure = diagnosis.after_control(failure, at_stage_0.failure)
     has_trouble = bool(failure) or any(each.findings for each in saved)
     unfit = _mismatch(situation)
     empty = diagnosis.looks_empty(job, situation, has_trouble=has_trouble)
@@ -304,10 +317,10 @@ def _conclude(
     )
     bugs = diagnosis.bugs_in_weights(evidence, situation)
     if script.has_control and has_only_diverged(saved) and not (failure or bugs or saved_before):
-        evidence = replace(evidence, diverges=has_only_diverged(control(made, True, False).saved))
+        evidence = replace(evidence, diverges=has_only_diverged(control.without_zero(made).saved))
     is_sound = decide(evidence).apart_from_gradients.status == Status.SOUND
     if script.has_control and is_sound and ungathered.is_suspected(saved) and not saved_before:
-        again = control(made, True, True).saved
+        again = control.with_none_whole(made).saved
         saved = tuple(ungathered.warned(each, again) for each in saved)
         evidence = replace(evidence, saved=saved)
     verdict = decide(evidence)

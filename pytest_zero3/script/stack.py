@@ -103,10 +103,10 @@ def choose(
     found = versions.read(posted := pasted.read(report) if report else "")
     imports = needs.packages(found)
     for framework in sorted(imports & needs.checked_out):
-        if found.posted and not _had_a_release(framework, found.posted):
+        if found.posted and not _running_releases(framework, found.posted):
             say(f"this checkout of {framework} is older than its releases, so none is installed")
             imports.remove(framework)
-    wanted = {*versions.KNOWN, *imports} - (FRAMEWORKS - imports)
+    wanted = {*versions.KNOWN, *imports} - ({*FRAMEWORKS, "diffusers"} - imports)
     # --with overrides the report, also where the report's own version cannot be installed.
     replaced = _by_name(overrides)
     pins: dict[str, Pin] = {}
@@ -213,16 +213,17 @@ def _in_place(packages: Collection[str]) -> list[str]:
     return sorted(wanted)
 
 
-def _had_a_release(framework: str, day: datetime.date) -> bool:
-    """One that runs here. A checkout gets the packages that such a release requires."""
-    return any(each >= Version(FIRST[framework]) for each in index.final_releases(framework, day))
+def _running_releases(framework: str, day: datetime.date) -> list[Version]:
+    """Those of that day that run here. A checkout gets the packages that one of them requires."""
+    out = index.final_releases(framework, day)
+    return [each for each in out if each >= Version(FIRST[framework])]
 
 
 def _first_to_try(framework: str, day: datetime.date | None) -> Version:
     """The first release that has bounds, or that of the report's day if it is older and runs."""
     bounded = Version(FIRST_WITH_BOUNDS[framework])
-    out = index.final_releases(framework, day) if day else [bounded]
-    return min(bounded, max([*out, Version(FIRST[framework])]))
+    out = _running_releases(framework, day) if day else [bounded]
+    return min(bounded, max(out, default=Version(FIRST[framework])))
 
 
 def _by_name(overrides: Sequence[Override]) -> dict[str, Requirement]:

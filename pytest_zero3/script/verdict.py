@@ -66,6 +66,8 @@ class Verdict:
 
 def decide(evidence: Evidence) -> Verdict:
     verdict, findings = _on_ending_and_weights(evidence), evidence.gradients.findings
+    if verdict.status == Status.SOUND and evidence.gradients.are_zero and not findings:
+        return replace(verdict, summary=f"{verdict.summary}, but its gradients were all zero")
     if not findings or verdict.status == Status.FAULT or verdict.failure or evidence.doubt:
         return verdict
     if has_error(findings):

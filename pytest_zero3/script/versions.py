@@ -17,7 +17,7 @@ from pytest_zero3.script import days
 KNOWN = (
     *("deepspeed", "transformers", "accelerate", "peft", "trl", "datasets", "bitsandbytes"),
     *("pytorch-lightning", "lightning-fabric", "lightning", "tokenizers", "safetensors"),
-    *("huggingface-hub", "torch", "llamafactory", "llmtuner", "ms-swift", "axolotl"),
+    *("diffusers", "huggingface-hub", "torch", "llamafactory", "llmtuner", "ms-swift", "axolotl"),
 )
 _ALIASES = {"pytorch": "torch", "llama-factory": "llamafactory", "swift": "ms-swift"}
 _VERSION = r"v?(\d+(?:\.\d+)+(?:\.?(?:a|b|rc|dev|post)\d*)*)(?:\+[\w.]+)?"

@@ -7,9 +7,10 @@ from typing import Any
 
 from pytest_zero3.tiny import processors
 from pytest_zero3.tiny.models import small_config, usual_class
+from pytest_zero3.tiny.pipelines import Encoder
 from pytest_zero3.tiny.quirks import required
 from pytest_zero3.tiny.sizes import EXPERTS, MOST_EXPERTS
-from pytest_zero3.tiny.tokenizer import BOS, EOS, PAD, VOCABULARY, tokenizer_with
+from pytest_zero3.tiny.tokenizer import BOS, EOS, PAD, VOCABULARY, end_texts, tokenizer_with
 
 #: Long enough for prose, which the tokenizer takes a character at a time.
 _POSITIONS = 4096
@@ -66,6 +67,7 @@ class StandIn:
         config.architectures = list(filter(None, [usual_class(config)])) or None
         real = type(config)(**required(kind))
         _keep_experts(config, real)
+        self._ends_texts = False
         self.has_vision = processors.has_vision(config)
         self._media = processors.add_markers(config, real) if self.has_vision else {}
         chat = next((each for family, each in _MARKERS.items() if kind.startswith(family)), ())
@@ -105,6 +107,17 @@ class StandIn:
         if name := classes.get(self.config.model_type):
             self.config.architectures, self.config.num_labels = [name], 1
 
+    def encode_prompts(self, encoder: Encoder) -> None:
+        """Make it the text encoder of a pipeline."""
+        self.config.architectures, self._ends_texts = [encoder.cls], True
+        text = getattr(self.config, "text_config", None) or self.config
+        if hasattr(text, "projection_dim"):
+            text.projection_dim = text.hidden_size
+        if encoder.layers:
+            text.num_hidden_layers = encoder.layers
+            if kinds := getattr(text, "layer_types", None):
+                text.layer_types = kinds[:1] * encoder.layers
+
     def name_labels(self, labels: Sequence[str]) -> None:
         self.config.id2label = dict(enumerate(labels))
         self.config.label2id = {name: number for number, name in enumerate(labels)}
@@ -117,6 +130,8 @@ class StandIn:
         """``options`` are those of ``from_pretrained``. Unused tokens fill it up to ``size``."""
         made = tokenizer_with(self._markers, options, size)
         made.save_vocabulary = _no_files
+        if self._ends_texts:  # A pipeline also encodes the empty prompt.
+            end_texts(made)
         # Those of tokenizers with code of their own, such as the first Qwen's.
         vars(made).update(dict.fromkeys(("eod_id", "im_end_id"), EOS), im_start_id=BOS)
         for name, (text, number) in self._media.items():

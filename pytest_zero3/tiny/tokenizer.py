@@ -44,3 +44,12 @@ def tokenizer_with(markers: Mapping[str, int], options: Mapping[str, Any], size:
         "model_max_length": 128,
     }
     return PreTrainedTokenizerFast(tokenizer_object=backend, **{**defaults, **options})
+
+
+def end_texts(tokenizer: Any) -> None:
+    """Have it add its end token to each text, as those of CLIP and T5 do."""
+    from tokenizers.processors import TemplateProcessing
+
+    end = VOCABULARY[EOS]
+    adding = TemplateProcessing(single=f"$A {end}", special_tokens=[(end, EOS)])
+    tokenizer.backend_tokenizer.post_processor = adding

@@ -162,6 +162,11 @@ KINDS = {
         "DeepSpeed removed an empty group after the scheduler had recorded a rate for each",
         "leave empty parameter groups out when you create the optimizer",
     ),
+    "wrong-setting": FindingKind(
+        "a default took the place of one of the model's settings",
+        "getattr asked the engine's config, which is DeepSpeed's own dictionary",
+        "read it from engine.module.config; where a library does this, upgrade it",
+    ),
     "wrong-gradients": FindingKind(
         "the optimizer got other gradients than backward computed",
         "ZeRO lost or mixed up gradients while it accumulated, reduced or clipped them",

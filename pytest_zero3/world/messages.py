@@ -324,7 +324,15 @@ class Traits(TypedDict):
 
 
 Action = Literal[
-    "loaded", "merged", "resized", "restored", "changed", "initialised", "written", "scheduled"
+    "loaded",
+    "merged",
+    "resized",
+    "restored",
+    "changed",
+    "initialised",
+    "written",
+    "scheduled",
+    "read",
 ]
 
 

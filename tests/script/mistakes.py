@@ -461,3 +461,30 @@ def optimizer_of_bare_model(fixed):
 def flag_for_a_section(fixed):
     zero = {"stage": 3, "offload_param": {"device": "none"} if fixed else True}
     step(build(layers(), zero_optimization=zero))
+
+
+def hook_without_models(fixed):
+    def hook(models, folder):
+        if models or not fixed:
+            next(iter(models), None).eval()
+
+    accelerator, _ = prepared()
+    accelerator.save_state("out")
+    accelerator.register_load_state_pre_hook(hook)
+    accelerator.load_state("out")
+
+
+def batches_of_no_size(fixed):
+    plugin = accelerate.DeepSpeedPlugin(zero_stage=3, zero3_init_flag=False)
+    accelerator, net = accelerate.Accelerator(deepspeed_plugin=plugin), layers()
+    config = accelerator.state.deepspeed_plugin.deepspeed_config
+    config["train_micro_batch_size_per_gpu"] = 2 if fixed else "auto"
+    pairs = torch.utils.data.BatchSampler(range(8), 2, drop_last=False)
+    loader = torch.utils.data.DataLoader(torch.zeros(8, 9), batch_sampler=pairs)
+    accelerator.prepare(net, torch.optim.AdamW(net.parameters()), loader)
+
+
+def two_models(fixed):
+    accelerator, _ = prepared()
+    both = layers()
+    accelerator.prepare(*[both] if fixed else both, torch.optim.AdamW(both.parameters()))

@@ -426,3 +426,39 @@ def test_a_yaml_that_names_a_json_and_one_of_its_settings(tmp_path, more, expect
     status, text = run(tmp_path, *words, script=PRELUDE + END.format(""), HF_HUB_OFFLINE="1")
     assert (status, "remove those settings there" in text) == (expected, bool(expected))
     assert "narrowed down" not in text
+
+
+TRAINER = """
+import os, torch, transformers
+from safetensors import safe_open
+zero = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": GATHERS}
+config = {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": zero}
+arguments = transformers.TrainingArguments("out", deepspeed=config, report_to=[])
+model = transformers.AutoModelForCausalLM.from_pretrained("acme/llama")
+rows = [dict.fromkeys(["input_ids", "labels"], torch.arange(4, 20))] * 8
+"""
+
+
+@nightly
+@pytest.mark.parametrize("gathers", [False, True])
+def test_a_callback_finds_the_models_file_only_if_the_config_allows_gathering(tmp_path, gathers):
+    script = f"""{TRAINER.replace("GATHERS", str(gathers))}
+class Reader(transformers.TrainerCallback):
+    def on_save(self, args, state, control, **_):
+        if args.should_save:
+            safe_open(f"out/checkpoint-{{state.global_step}}/model.safetensors", "pt")
+transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[Reader]).train()
+"""
+    status, text = run(tmp_path, "--tiny", "--narrow=0", "train.py", script=script)
+    assert (status, "this callback reads the model's file" in text) == (not gathers, not gathers)
+
+
+@nightly
+def test_a_script_that_only_evaluates_can_be_tried_without_zero(tmp_path):
+    script = f"""{TRAINER.replace("GATHERS", "True")}
+model.lm_head.register_forward_hook(lambda _, given, made: made.view(7, 11))
+transformers.Trainer(model, arguments).predict(rows)
+"""
+    status, text = run(tmp_path, "--tiny", "--narrow=0", "train.py", script=script)
+    assert status == 2
+    assert text.endswith("no verdict: the script also crashes without ZeRO\n")

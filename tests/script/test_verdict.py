@@ -6,6 +6,7 @@ import pytest
 from pytest_zero3.output.status import Status
 from pytest_zero3.script.diagnosis import _what_to_add, after_control, needs_control
 from pytest_zero3.script.ending import COULD_NOT_RUN, Failure
+from pytest_zero3.script.gradients import Gradients
 from pytest_zero3.script.loaded import LoadedWeights
 from pytest_zero3.script.saved import SavedWeights
 from pytest_zero3.script.verdict import Evidence, decide
@@ -31,6 +32,7 @@ ASSERTED = Failure("AssertionError", "", "", 1, None)
         (Evidence(None, [], loaded=loaded()), Status.SOUND, "loaded is whole"),
         (Evidence(None, [], loaded=loaded(), trained=True), Status.NO_VERDICT, "nothing was saved"),
         (Evidence(None, saved(), loaded=loaded("wrong-values")), Status.FAULT, "loaded wrongly"),
+        (Evidence(None, saved(), gradients=Gradients(3, 2, (), True)), Status.SOUND, "all zero"),
         (Evidence(None, [], checks_itself=True), Status.SOUND, "own checks passed"),
         (Evidence(None, [], "never ran", checks_itself=True), Status.NO_VERDICT, "never ran"),
         (Evidence(None, saved("no-tensors"), checks_itself=True), Status.FAULT, "1 of 1"),

@@ -34,6 +34,11 @@ _PLACEHOLDER = rf"{_EMPTY}|tuple index out of range|expected 2, got 1"
 #: The traits of a script that calls ``from_pretrained`` inside a ``zero.Init`` of which
 #: transformers was not told, and of one where Lightning had entered it.
 BARE_INIT, LIGHTNING_INIT = "bare_init", "lightning_init"
+#: That of a run whose config does not let a save gather the weights.
+NO_GATHERING = "no_gathering"
+#: That of one that raised in a partitioned model which has no engine. The second is added where
+#: transformers partitioned it although accelerate was told not to.
+WITHOUT_ENGINE, FLAG_IGNORED = "without_engine", "flag_ignored"
 _UNTOLD = Cause(
     _PLACEHOLDER,
     " from_pretrained ",
@@ -48,6 +53,17 @@ _UNTOLD_BY_LIGHTNING = _UNTOLD._replace(
     "knows nothing, so from_pretrained takes placeholders for weights",
     fix="load the model outside them, as in __init__; or, to load it partitioned, first keep a "
     "transformers.integrations.HfDeepSpeedConfig(strategy.config)",
+)
+_WITHOUT_ENGINE = Cause(
+    _PLACEHOLDER,
+    r"(?s)/torch/nn/modules/(sparse|linear|conv|normalization)\.py forward [^\n]*"
+    r"(\n\S+/(torch/nn/functional|torch/overrides|deepspeed/runtime/zero/linear)[^\n]*)*\Z",
+    "this layer was partitioned when it was built, and belongs to no engine that would gather "
+    "it, as with a teacher, reference or reward model, or a call before training has begun",
+    f"give that model an engine of its own with deepspeed.initialize, or load it {LOAD_WHOLE}",
+)
+_SEEN_WITHOUT_ENGINE = _WITHOUT_ENGINE._replace(
+    error=rf"{_PLACEHOLDER}|(?<![\w.])0(?![\w.])", place="", trait=WITHOUT_ENGINE
 )
 READ_EMPTY = Cause(
     _EMPTY,
@@ -82,6 +98,14 @@ _CAUSES = [
         "the config forbids gathering, so Trainer saves an empty state dict, and the model's saver "
         "looks for a weight in it",
         _ALLOW_GATHERING,
+    ),
+    Cause(
+        r"^FileNotFoundError: .*/(model\.safetensors|pytorch_model\.bin)",
+        r"trainer_callback\.py on_save ",
+        "the config forbids gathering, so Trainer's checkpoint has rank files alone, and this "
+        "callback reads the model's file",
+        _ALLOW_GATHERING,
+        trait=NO_GATHERING,
     ),
     Cause(
         r"(copying a param with|Trying to set a tensor of) shape torch\.Size\(\[0\]\)",
@@ -158,14 +182,16 @@ _CAUSES = [
         "the loader reads a weight that zero.Init has already partitioned",
         f"load that model {LOAD_WHOLE}",
     ),
-    Cause(
-        _PLACEHOLDER,
-        r"(?s)/torch/nn/modules/(sparse|linear|conv|normalization)\.py forward [^\n]*"
-        r"(\n\S+/(torch/nn/functional|torch/overrides|deepspeed/runtime/zero/linear)[^\n]*)*\Z",
-        "this layer was partitioned when it was built, and belongs to no engine that would gather "
-        "it, as with a teacher, reference or reward model, or a call before training has begun",
-        f"give that model an engine of its own with deepspeed.initialize, or load it {LOAD_WHOLE}",
+    _SEEN_WITHOUT_ENGINE._replace(
+        cause="this layer belongs to no engine, and was partitioned on loading although "
+        "zero3_init_flag is off; accelerate from 1.0.1 on ignores that, and also "
+        "zero3_init_context_manager",
+        fix="load that model before the Accelerator is created, or first call "
+        "transformers.integrations.unset_hf_deepspeed_config()",
+        trait=FLAG_IGNORED,
     ),
+    _SEEN_WITHOUT_ENGINE,
+    _WITHOUT_ENGINE,
     Cause(
         r"^IndexError: (tuple index|Dimension) out of range",
         r"(weight|param\w*)\.(shape\[|size\()[1-9][^\n]*\Z",

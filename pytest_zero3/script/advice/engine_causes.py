@@ -6,6 +6,13 @@ from pytest_zero3.script.advice.cause import ON_START, OR_A_LIBRARY, Cause
 
 #: The trait of a script whose Trainer built an engine to evaluate with.
 EVALUATED_FIRST = "evaluated_first"
+#: That of one that raised inside a model which it had given to accelerate's ``prepare``.
+IN_PREPARED = "in_prepared"
+
+_TWO_DTYPES = (
+    r"^(?=.*(same dtype|expected scalar type|should be the same))"
+    r"(?=.*[Ff]loat\b)(?=.*(BFloat16|Half))"
+)
 
 _REDUCED_TWICE = Cause(
     r"has already been reduced",
@@ -226,6 +233,14 @@ _MISUSE = [
         needs_stage_3=False,
     ),
     Cause(
+        r"^AttributeError: 'NoneType' object has no attribute",
+        r"(?s)accelerator\.py load_state [^\n]*hook\(",
+        "DeepSpeed loads each model itself, so accelerate gives this hook no models, and it goes "
+        "on without one",
+        "have the hook return where its list of models is empty",
+        needs_stage_3=False,
+    ),
+    Cause(
         r"^(Value|Type|Assertion|NotImplemented)Error: .*\bDeepSpeedEngine\b(?!\.)",
         "",
         "this code asks for the model's class, and gets the DeepSpeed engine around the model",
@@ -290,7 +305,17 @@ _MISUSE = [
         needs_stage_3=False,
     ),
     Cause(
-        r"(same dtype|expected scalar type)(?=.*([Ff]loat\b))(?=.*(BFloat16|Half))",
+        _TWO_DTYPES,
+        "",
+        "accelerate runs a prepared model under autocast, but under DeepSpeed the weights are cast "
+        "to 16 bits instead, so an fp32 input no longer fits",
+        "cast each floating-point input to the dtype of the model's weights, or make the call "
+        "inside torch.autocast(accelerator.device.type, dtype=that_dtype)",
+        needs_stage_3=False,
+        trait=IN_PREPARED,
+    ),
+    Cause(
+        _TWO_DTYPES,
         r"(?s)/deepspeed/runtime/engine\.py forward .*/torch/nn/modules/(linear|conv)\.py ",
         "the engine keeps every parameter in its 16-bit dtype, also one that was cast to fp32, and "
         "this layer was given an fp32 input",

@@ -41,6 +41,25 @@ CAUSES = [
         needs_stage_3=False,
     ),
     Cause(
+        r"has `None` as batch size|to pass at least one of training or evaluation dataloaders"
+        r"|must specify a training or evaluation dataloader",
+        "",
+        "accelerate takes DeepSpeed's micro-batch from a DataLoader that is prepared with the "
+        "model; there is none, or it has a batch_sampler and so no batch_size",
+        "write train_micro_batch_size_per_gpu as a number in the config, or before prepare() in "
+        "accelerator.state.deepspeed_plugin.deepspeed_config",
+        needs_stage_3=False,
+    ),
+    Cause(
+        r"can't use same `Accelerator\(\)` instance with multiple models",
+        "",
+        "under DeepSpeed an Accelerator builds one engine, around one model, and prepare() was "
+        "given several",
+        "put the models that train into one nn.Module whose forward calls them, and prepare that; "
+        "leave frozen ones out of prepare()",
+        needs_stage_3=False,
+    ),
+    Cause(
         r"cannot specify an? (optimizer|scheduler) in the config file and in the code",
         "",
         "the DeepSpeed config has a section for it, and the code builds one too, as GaLore, LoRA+ "

@@ -7,10 +7,17 @@ from typing import Any
 from pytest_zero3 import patching
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.rank import choices, configs
-from pytest_zero3.script.rank.journal import take_first
+from pytest_zero3.script.rank.journal import callers, take_first
+
+
+def _allow_evaluating(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    return next(callers())[1].f_code.co_name == "deepspeed_init" or wrapped(*args, **kwargs)
 
 
 def install(plan: Plan, device: str) -> None:
+    if plan.stage == 0:
+        patching.wrap("evaluate-at-stage-0")(_allow_evaluating)
+
     @patching.wrap("accelerate-config")
     def take_config(wrapped: Any, self: Any, args: Any, kwargs: Any) -> None:
         given, _ = take_first(args, kwargs, "config_file_or_dict")

@@ -10,7 +10,7 @@ from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.script.plan import Plan
-from pytest_zero3.script.rank import configs, liger
+from pytest_zero3.script.rank import configs, data, diffusion_inputs, liger
 from pytest_zero3.script.rank.journal import called_by_script, change, lower, note
 
 #: These are held to the last part of a name, as OpenRLHF has options such as ``--data.max_len``.
@@ -24,7 +24,7 @@ _BATCHES = {
 }
 #: After how many steps a script's own loop saves or evaluates.
 _INTERVAL = re.compile(
-    r"(save|eval|checkpoint(ing)?|ckpt)_(steps?|interval|every(_n)?(_steps)?|freq)"
+    r"(save|eval|validation|checkpoint(ing)?|ckpt)_(steps?|interval|every(_n)?(_steps)?|freq)"
 )
 #: A stand-in's tokens are characters, and a prompt's template takes some hundreds.
 MOST_TOKENS = 512
@@ -84,6 +84,8 @@ def install(plan: Plan, device: str) -> None:
             note("--local_rank is set, as the deepspeed launcher sets it")
         if plan.tiny and called_by_script("argparse"):
             _shorten(vars(namespace))
+            if diffusion_inputs.is_in_use():
+                diffusion_inputs.fit_options(plan, vars(namespace), data.posted)
             if plan.steps:
                 _reach_intervals(vars(namespace), plan.steps)
         for name in _named(_GROUPS, vars(namespace)):

@@ -52,7 +52,8 @@ def _sizes(parameters: Iterable[Any], elements: dict[int, int]) -> list[tuple[in
 
 def _depth(twin: Any, elements: dict[int, int]) -> float:
     """How many times more parameters the real model has than a twin of its full width."""
-    count = shards.real_count(twin, str(twin.config.name_or_path)) or usual_count(twin) or 0
+    name = str(getattr(twin.config, "name_or_path", None))
+    count = shards.real_count(twin, name) or usual_count(twin) or 0
     return max(1, count / (sum(elements[id(each)] for each in twin.parameters()) or 1))
 
 

@@ -200,8 +200,9 @@ def _with(data: Any, columns: list[str], *, as_chat: bool = False) -> Any:
                 for number, answer in enumerate(table[column])
             ]
     grown = sys.modules["datasets"].Dataset.from_dict(table)
-    for column in data.features.keys() & {"image", "images"} - set(columns):
-        grown = grown.cast_column(column, data.features[column])
+    for column in data.features.keys() - set(columns):
+        if "Image(" in repr(data.features[column]):
+            grown = grown.cast_column(column, data.features[column])
     grown.info.description = MARK
     if not as_chat:
         note(f"the stand-in data gains what the script asks for: {', '.join(map(repr, columns))}")

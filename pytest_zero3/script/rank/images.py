@@ -59,12 +59,12 @@ def ask_for_torchvision(plan: Plan, *, is_needed: bool = True) -> None:
 
 
 @cache
-def _png() -> bytes:
+def png(number: int = 0, side: int = _SIDE) -> bytes:
+    """Each number gives another image."""
     from PIL import Image
 
-    Image.effect_mandelbrot((_SIDE, _SIDE), (-2, -1.5, 1, 1.5), 30).convert("RGB").save(
-        stream := io.BytesIO(), "PNG"
-    )
+    drawn = Image.effect_mandelbrot((side, side), (-2 + number / 8, -1.5, 1, 1.5), 30)
+    drawn.convert("RGB").save(stream := io.BytesIO(), "PNG")
     return stream.getvalue()
 
 
@@ -78,7 +78,7 @@ def as_files(plan: Plan, rows: list[Row], every: int) -> list[Row]:
     if not every:
         return rows
     _announce(plan, every)
-    (file := Path(tempfile.mkdtemp(prefix="image-", dir=plan.scratch), "0.png")).write_bytes(_png())
+    (file := Path(tempfile.mkdtemp(prefix="image-", dir=plan.scratch), "0.png")).write_bytes(png())
 
     def with_image(row: Row) -> Row:
         if "instruction" in row:
@@ -95,7 +95,7 @@ def as_column(plan: Plan, data: Any, every: int) -> Any:
     used = _COLUMN.search("".join(linecache.getlines(sys.argv[0])))
     datasets, name = sys.modules["datasets"], used[1] if used else "images"
     _announce(plan, every)
-    image, rows = {"bytes": _png(), "path": None}, data.to_list()
+    image, rows = {"bytes": png(), "path": None}, data.to_list()
     for number, row in enumerate(rows):
         has_image = not number % every
         for messages in (each for each in row.values() if isinstance(each, list)):

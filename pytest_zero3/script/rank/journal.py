@@ -113,14 +113,20 @@ def script_line() -> tuple[str, int] | None:
     return next(((frame.f_code.co_filename, frame.f_lineno) for frame in frames), None)
 
 
-def report(action: Action, name: str, tensors: int, findings: Iterable[Finding]) -> None:
-    """Tell the controller what a check of this rank's own part of a model has found."""
+def report(
+    action: Action,
+    name: str,
+    tensors: int,
+    findings: Iterable[Finding],
+    line: tuple[str, int] | None = None,
+) -> None:
+    """Tell the controller what a check of this rank has found, by default at the script's line."""
     tell(
         {
             "kind": "checked",
             "action": action,
             "name": name,
-            "line": script_line(),
+            "line": line or script_line(),
             "tensors": tensors,
             "findings": [asdict(each) for each in findings],
         }

@@ -27,6 +27,7 @@ from pytest_zero3.script.rank import (
     data,
     data_files,
     deepspeed,
+    diffusers,
     folders,
     gathered,
     gradients,
@@ -93,6 +94,7 @@ def install(plan: Plan, device: str) -> None:
         twins.install(plan)
         stand_ins.install(plan)
         hub_files.install(plan)
+        diffusers.install(plan)
         peft.install(plan)
         resuming.install(plan)
         persistence.install(plan)

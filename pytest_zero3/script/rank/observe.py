@@ -9,10 +9,11 @@ from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.frameworks import engines
-from pytest_zero3.script.advice.crashes import LIGHTNING_INIT, MERGE_FIX
+from pytest_zero3.script.advice.crashes import LIGHTNING_INIT, MERGE_FIX, NO_GATHERING
 from pytest_zero3.script.advice.engine_causes import EVALUATED_FIRST
 from pytest_zero3.script.advice.known import FROZEN, UNOPTIMIZED
 from pytest_zero3.script.advice.set_up_causes import PARTITIONED_BELOW_3
+from pytest_zero3.script.rank import whereabouts
 from pytest_zero3.script.rank.journal import (
     called_by_script,
     called_straight_by_script,
@@ -52,7 +53,11 @@ def install(models: Models) -> None:
             mark(FROZEN)
         if any(frame.f_code.co_name == "evaluation_loop" for _, frame in callers()):
             mark(EVALUATED_FIRST)
+        builders = {package for package, _ in callers()}
+        whereabouts.note_engine(engine, builders)
         stage, size, partitioned = engines.inspect(engine)
+        if stage == 3 and not engine.zero_gather_16bit_weights_on_model_save():
+            mark(NO_GATHERING)
         if partitioned and stage < 3:
             mark(PARTITIONED_BELOW_3)
         tell(
@@ -62,7 +67,7 @@ def install(models: Models) -> None:
                 "size": size,
                 "partitioned": partitioned,
                 "config": json.loads(json.dumps(engine.config, default=str)),
-                "builders": sorted({package for package, _ in callers()}),
+                "builders": sorted(builders),
             }
         )
 
@@ -81,6 +86,8 @@ def install(models: Models) -> None:
         if wrapped.__name__ == "__enter__" and self.enabled:
             reach("partitioning")
             package = next(callers("contextlib", "deepspeed"))[0]
+            if package == "transformers":
+                whereabouts.note_loading()
             init_traits[:] = [LIGHTNING_INIT] if "lightning" in package else []
         return wrapped(*args, **kwargs)
 

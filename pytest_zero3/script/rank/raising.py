@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.frames import PACKAGE
-from pytest_zero3.script.rank import absent
+from pytest_zero3.script.rank import absent, whereabouts
 from pytest_zero3.world.messages import Raised
 from pytest_zero3.world.worker.facts import describe_error
 
@@ -54,6 +54,7 @@ def _before_clean_up(error: Exception) -> Exception:
 
 def raised(error: Exception) -> Raised:
     error = _before_clean_up(error)
+    whereabouts.mark_place_of(error)
     frames = traceback.extract_tb(error.__traceback__)
     return {
         "kind": "raised",

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from pytest_zero3.tiny.constraints import Values
+from pytest_zero3.tiny.denoisers import widened
 from pytest_zero3.tiny.names import guess_type, inner_factor, width_in_name
 from pytest_zero3.tiny.shrink import at_full_width
 from pytest_zero3.tiny.sizes import WIDTHS
@@ -29,6 +30,8 @@ _USUAL_INNER = 3.5
 _configs: dict[str, tuple[Values | None, Values]] = {}
 #: By the same keys, the model's name, which suggests a stand-in's sizes.
 _names: dict[str, str] = {}
+#: The real config and the small one for each class of diffusers that has a twin.
+_denoisers: dict[type, tuple[Values, Values]] = {}
 
 
 class RealSizes(NamedTuple):
@@ -45,6 +48,22 @@ def remember(name: str, real: Values | None, small: Values) -> None:
     for key in (name, f"type:{small.get('model_type')}"):
         _configs.setdefault(key, (real, small))
         _names.setdefault(key, name)
+
+
+def remember_denoiser(cls: type, real: Values, small: Values) -> None:
+    _denoisers.setdefault(cls, (real, small))
+
+
+def _is_denoiser(model: Any) -> bool:
+    return bool(_denoisers) and isinstance(model, sys.modules["diffusers"].ModelMixin)
+
+
+def _real_denoiser(model: Any, *, is_deep: bool = False) -> Any:
+    """One that was made from the run's first, as a ControlNet is, has that one's sizes."""
+    real, small = _denoisers.get(type(model)) or next(iter(_denoisers.values()))
+    with unsharded(), sys.modules["torch"].device("meta"), contextlib.suppress(Exception):
+        return model.from_config(widened(dict(model.config), real, small, is_deep=is_deep))
+    return None
 
 
 def has_small_model() -> bool:
@@ -75,6 +94,9 @@ def _width(config: Any) -> int | None:
 
 def _real_model(model: Any) -> Any:
     """The real model on the meta device, with the twin's layers. None if this is no twin."""
+    library = sys.modules.get("transformers.modeling_utils")
+    if not (library and isinstance(model, library.PreTrainedModel)):
+        return _real_denoiser(model) if _is_denoiser(model) else None
     config = model.config
     key = next(filter(_configs.get, [str(config.name_or_path), f"type:{config.model_type}"]), None)
     return _on_meta(model, *_configs[key], _names[key]) if key else None
@@ -121,6 +143,8 @@ def real_count(twin: Any, name: str) -> int | None:
 def usual_count(twin: Any) -> int | None:
     """The same for the default model of its type."""
     with contextlib.suppress(Exception):  # Some configs have no defaults.
+        if _is_denoiser(twin):
+            return sum(each.numel() for each in _real_denoiser(twin, is_deep=True).parameters())
         usual = type(twin.config)().to_dict()
         return sum(each.numel() for each in _on_meta(twin, usual, usual).parameters())
     return None
@@ -128,15 +152,10 @@ def usual_count(twin: Any) -> int | None:
 
 def real_sizes(root: Any) -> RealSizes:
     elements = {id(each): math.prod(partitions.whole_shape(each)) for each in root.parameters()}
-    library = sys.modules.get("transformers.modeling_utils")
-    widening, twin, pending = None, None, [root] if library else []
+    widening, twin, pending = None, None, [root]
     while pending:
         module = pending.pop(0)
-        if (
-            library
-            and isinstance(module, library.PreTrainedModel)
-            and (real := _real_model(module))
-        ):
+        if real := _real_model(module):
             factor = (_width(real.config) or 1) / (_width(module.config) or 1)
             elements |= _scaled(module, real, factor)
             if twin is None:

@@ -35,13 +35,13 @@ def count_published(twin: Any, name: str) -> int:
     return min(math.ceil(2 * (real_count(twin, name) or 1) / _PUBLISHED_SHARD), _MOST_SHARDS)
 
 
-def publish(tensors: dict[str, Any], folder: Path, count: int) -> None:
+def publish(tensors: dict[str, Any], folder: Path, count: int, stem: str = "model") -> None:
     """Write tensors as a Hub has them. As in real shards, the cuts fall inside layers."""
     from safetensors.torch import save_file
 
     count = min(count, len(tensors))
-    names = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
-    names = names if count > 1 else ["model.safetensors"]
+    names = [f"{stem}-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
+    names = names if count > 1 else [f"{stem}.safetensors"]
     places = {key: names[n * count // len(tensors)] for n, key in enumerate(tensors)}
     for name in names:
         part = {key: tensors[key] for key in tensors if places[key] == name}
@@ -49,7 +49,7 @@ def publish(tensors: dict[str, Any], folder: Path, count: int) -> None:
     if count > 1:
         size = sum(each.numel() * each.element_size() for each in tensors.values())
         index = {"metadata": {"total_size": size}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index))
 
 
 def _save(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Any:

@@ -36,6 +36,7 @@ from pytest_zero3.tiny.names import (
     labels_of,
     type_loaded_by,
 )
+from pytest_zero3.tiny.pipelines import Encoder
 from pytest_zero3.tiny.stand_in import StandIn
 from pytest_zero3.tiny.widths import at_width
 from pytest_zero3.unsharded import unsharded
@@ -131,7 +132,8 @@ def _is_settled(name: str) -> bool:
 
 def posted_name(name: str) -> str:
     """The name that a stand-in's folder was made for. Any other name stays."""
-    return next((key for key, folder in folders.items() if folder == name), name)
+    own = os.path.realpath(name) if os.path.islink(name) and name in folders else name
+    return next((key for key, folder in folders.items() if folder == own), name)
 
 
 def _is_on_hub(name: str, kwargs: dict[str, Any]) -> bool:
@@ -151,12 +153,16 @@ def _is_on_hub(name: str, kwargs: dict[str, Any]) -> bool:
 
 
 @unsharded()  # It may be the first to import the model's code; see `twins._import_model`.
-def _make(plan: Plan, name: str, own_kind: str | None, is_guess: bool) -> str:
+def _make(
+    plan: Plan, name: str, own_kind: str | None, is_guess: bool, encoder: Encoder | None = None
+) -> str:
     """A model of no type that transformers has gets a Llama."""
     import transformers
 
     kind = own_kind or "llama"
     config = (made := StandIn(kind, is_foreign=is_guess or not own_kind)).config
+    if encoder:
+        made.encode_prompts(encoder)
     if is_reward_model(name):
         made.add_score_head()
     if labels := labels_of(name):
@@ -187,8 +193,14 @@ def _make(plan: Plan, name: str, own_kind: str | None, is_guess: bool) -> str:
     real_sizes.remember(name, None, values)
     why = f", {'which' if own_kind else 'whose own code'} cannot be had; --model names another type"
     why = "" if plan.models.get(name) == kind else why
-    note(f"a {kind} config and a tokenizer of characters stand in for {name}{why}")
+    if not encoder:
+        note(f"a {kind} config and a tokenizer of characters stand in for {name}{why}")
     return str(folder)
+
+
+def text_encoder(plan: Plan, name: str, encoder: Encoder) -> str:
+    """The folder with the stand-in for that part of one of diffusers' pipelines."""
+    return _make(plan, name, encoder.kind, False, encoder)
 
 
 def _calling_source() -> str:

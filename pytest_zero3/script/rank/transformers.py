@@ -145,7 +145,7 @@ def _accept_version(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
     try:
         wrapped(*args, **kwargs)
     except ImportError:
-        note("the script's demand for a later transformers is passed over")
+        note(f"the script's demand for a later {wrapped.__module__.split('.')[0]} is passed over")
 
 
 def _limit_steps(settings: dict[str, Any], steps: int) -> None:

@@ -14,7 +14,7 @@ import json
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ MAX_PARAMETERS = 200_000_000
 
 _HUB_OPTIONS = (*stand_ins.HUB_OPTIONS, "proxies")
 #: These choose among the real model's files.
-_FILE_OPTIONS = ("revision", "subfolder", "variant", "use_safetensors", "from_tf", "from_flax")
+FILE_OPTIONS = ("revision", "subfolder", "variant", "use_safetensors", "from_tf", "from_flax")
 _DOUBLED = re.compile(r"\b([a-z]\w*)\.\1\.")
 
 
@@ -76,7 +76,7 @@ def install(plan: Plan) -> None:
         folder = tempfile.mkdtemp(prefix="twin-", dir=plan.scratch)
         options = {k: kwargs[k] for k in _HUB_OPTIONS if k in kwargs}
         write_twin(cls, str(name), options, folder, may_shard=True)
-        kwargs = {key: kwargs[key] for key in kwargs.keys() - _FILE_OPTIONS}
+        kwargs = {key: kwargs[key] for key in kwargs.keys() - FILE_OPTIONS}
         loaded = loads.checked(
             stand_ins.posted_name(str(name)), functools.partial(wrapped, folder, *args), kwargs
         )
@@ -106,13 +106,13 @@ def _without_memory(module: Any, name: str, parameter: Any) -> Any:
     return sys.modules["torch"].nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
-def _count_parameters(cls: Any, values: dict[str, Any], name: str) -> int:
+def _count_parameters(build: Callable[[], Any], name: str) -> int:
     """Refuses a twin that cannot be had, before any memory is spent on it."""
     hooks = sys.modules["torch"].nn.modules.module
     fix = f"add --model {name}=MODEL_TYPE with its own type or a similar one"
     try:
         with hooks.register_module_parameter_registration_hook(_without_memory):
-            twin = cls(cls.config_class.from_dict(copy.deepcopy(values)))
+            twin = build()
     except ImportError:  # The real model would lack the same package.
         raise
     except Exception as error:  # Whatever a model's own code raises.
@@ -153,6 +153,24 @@ def _own_init(cls: Any) -> Iterator[None]:
         yield
 
 
+def random_twin(build: Callable[[], Any], name: str) -> tuple[Any, int]:
+    """A model that is the same on every rank, and the number of its parameters."""
+    import torch
+
+    with torch.random.fork_rng([]):
+        count = _count_parameters(build, name)
+        torch.default_generator.manual_seed(0)
+        with torch.device("cpu"):
+            twin = build()
+            # Norms and biases start as constants, so nothing would show if they were not loaded.
+            # A tiny head may have one rotary frequency, which no training changes.
+            for key, each in twin.state_dict().items():
+                is_learned = each.is_floating_point() and not key.endswith("inv_freq")
+                if is_learned and each.numel() and each.min() == each.max():
+                    each += 0.05 + 0.05 * torch.rand_like(each)
+    return twin, count
+
+
 def write_twin(
     cls: Any, name: str, hub_options: dict[str, Any], folder: str, *, may_shard: bool = False
 ) -> None:
@@ -167,17 +185,11 @@ def write_twin(
     # The class that saved the real model, so that the same weights are missing or left over.
     if not cls.__module__.startswith("transformers_modules"):
         cls = getattr(transformers, (values.get("architectures") or [""])[0], cls)
-    with unsharded(), torch.random.fork_rng([]), _own_init(cls):
-        count = _count_parameters(cls, values, stand_ins.posted_name(name))
-        torch.default_generator.manual_seed(0)
-        with torch.device("cpu"):
-            twin = cls(cls.config_class.from_dict(copy.deepcopy(values)))
-            # Norms and biases start as constants, so nothing would show if they were not loaded.
-            # A tiny head may have one rotary frequency, which no training changes.
-            for key, each in twin.state_dict().items():
-                is_learned = each.is_floating_point() and not key.endswith("inv_freq")
-                if is_learned and each.numel() and each.min() == each.max():
-                    each += 0.05 + 0.05 * torch.rand_like(each)
+    with unsharded(), _own_init(cls):
+        twin, count = random_twin(
+            lambda: cls(cls.config_class.from_dict(copy.deepcopy(values))),
+            stand_ins.posted_name(name),
+        )
     dtype = getattr(torch, str(values.get("dtype") or values.get("torch_dtype")), torch.float32)
     # Of tied weights the first name, as in the real files.
     state = {

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ast
+import re
+import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 from pytest_zero3 import patching
@@ -13,11 +16,16 @@ from pytest_zero3.weights.findings import finding
 
 #: transformers loads the weights, or initialises them gathered, after what runs inside these.
 _BUILDERS = {"from_pretrained", "_from_config", "post_init", "init_weights"}
+#: With None for a default, the code usually goes on to look elsewhere.
+_WITH_DEFAULT = re.compile(
+    r"""getattr\(\s*([\w.]+)\.config,\s*["'](\w+)["'],\s*(True|False|-?\d[\d.]*)\s*\)"""
+)
 
 
 def install() -> None:
     patching.edit("watch-initialisers")(_watch_fillers)
     patching.wrap("watch-rates")(_schedule)
+    patching.edit("watch-engine-config")(_watch_config)
 
 
 def _watch_fillers(torch: Any, targets: list[str]) -> None:
@@ -63,3 +71,29 @@ def _schedule(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
 def _report_rate(own: float, taken: float) -> None:
     wrong = finding("wrong-learning-rate", expected=f"{own:g}", found=f"{taken:g}")
     report("scheduled", "a learning rate", 0, [wrong])
+
+
+def _watch_config(module: Any, _: list[str]) -> None:
+    """An engine passes every attribute on to its model but ``config``, which is a dictionary."""
+
+    def read(engine: Any) -> Any:
+        frame = sys._getframe(1)
+        line = frame.f_code.co_filename, frame.f_lineno
+        for owner, name, default in _WITH_DEFAULT.findall(source_before(line, 1)):
+            first, *rest = owner.split(".")
+            scope = {**frame.f_globals, **frame.f_locals}
+            asked = reduce(lambda each, part: getattr(each, part, None), rest, scope.get(first))
+            meant = getattr(getattr(engine.module, "config", None), name, None)
+            if asked is engine and meant not in (None, ast.literal_eval(default)):
+                _report_setting(line, name, repr(meant), default)
+        if "config" not in vars(engine):
+            raise AttributeError("config")
+        return vars(engine)["config"]
+
+    module.DeepSpeedEngine.config = property(read, lambda e, value: vars(e).update(config=value))
+
+
+@cache
+def _report_setting(line: Line, name: str, meant: str, default: str) -> None:
+    wrong = finding("wrong-setting", keys=(name,), expected=meant, found=default)
+    report("read", "a setting of the model", 0, [wrong], line)
