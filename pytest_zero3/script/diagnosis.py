@@ -157,7 +157,8 @@ def after_control(failure: Failure, control: Failure | None) -> Failure:
 
     def signature(each: Failure) -> object:
         lines = [frame[:2] for frame in each.stack if is_users(frame[0])]
-        return each.type, lines, re.sub(r"\d+", "", each.message)
+        # A message may show a set, whose order differs between processes.
+        return each.type, lines, sorted(re.findall(r"[^\W\d]+", each.message))
 
     if not control:
         return replace(failure, text=f"{failure.text}\n\nAt stage 0 this does not happen.")

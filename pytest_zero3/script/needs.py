@@ -31,6 +31,7 @@ USUAL = {
             *("wandb", "tensorboard", "mlflow", "loguru", "rich", "termcolor", "ipdb", "fire"),
             *("click", "typer", "tyro", "omegaconf", "rouge_score", "sacrebleu", "math_verify"),
             *("colorama", "addict", "tabulate", "numba", "torchdata", "openrlhf"),
+            *("prodigyopt", "dadaptation", "lion_pytorch", "ftfy", "imageio"),
             *("ujson", "orjson", "simplejson", "easydict", "humanize", "prettytable", "seqeval"),
         )
     },
@@ -39,6 +40,7 @@ USUAL = {
     "ruamel": "ruamel-yaml",
     "sklearn": "scikit-learn",
     "PIL": "pillow",
+    "cv2": "opencv-python-headless",
     "hydra": "hydra-core",
     "dotenv": "python-dotenv",
     "tensorboardX": "tensorboardx",

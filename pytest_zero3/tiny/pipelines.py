@@ -23,6 +23,8 @@ class Encoder(NamedTuple):
     #: For a pipeline that reads the states of layers far down.
     layers: int | None = None
     tokenizer: str = "PreTrainedTokenizerFast"
+    #: For the pipeline's kin that edit images.
+    processor: str | None = None
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,11 @@ PIPELINES = (
         "QwenImagePipeline",
         r"qwen.?image",
         _transformer("QwenImageTransformer2DModel", Part("AutoencoderKLQwenImage"), _SHIFTING),
-        (Encoder("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl"),),
+        (
+            Encoder(
+                "Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", processor="Qwen2_5_VLProcessor"
+            ),
+        ),
     ),
     Pipeline(
         "ZImagePipeline",

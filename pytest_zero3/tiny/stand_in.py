@@ -132,6 +132,7 @@ class StandIn:
         made.save_vocabulary = _no_files
         if self._ends_texts:  # A pipeline also encodes the empty prompt.
             end_texts(made)
+            vars(made)["added_tokens_encoder"] = {}  # Before 4.34, only slow ones have it.
         # Those of tokenizers with code of their own, such as the first Qwen's.
         vars(made).update(dict.fromkeys(("eod_id", "im_end_id"), EOS), im_start_id=BOS)
         for name, (text, number) in self._media.items():

@@ -78,3 +78,10 @@ def test_a_16_bit_step_flattens_at_stage_0_too(file, is_excused):
 def test_a_package_for_gpus_is_not_simply_to_be_added(name, fix):
     failure = Failure("ModuleNotFoundError", f"No module named '{name}'", "", 1, COULD_NOT_RUN)
     assert fix in next(_what_to_add(failure, "", SimpleNamespace(tiny=True)))
+
+
+def test_a_set_in_another_order_is_the_same_error_at_stage_0():
+    one, other = (
+        Failure("ValueError", f"only {each}", "", 1, None) for each in ("{a, b}", "{b, a}")
+    )
+    assert after_control(one, other).excuse

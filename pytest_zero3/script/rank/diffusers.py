@@ -16,7 +16,7 @@ from pytest_zero3.script.rank.journal import MODEL_NAME, called_by_script, note,
 from pytest_zero3.script.rank.twins import FILE_OPTIONS
 from pytest_zero3.tiny.denoisers import SIDE
 
-_OF_TRANSFORMERS = re.compile(r"(text_encoder|tokenizer)(_\d)?")
+_OF_TRANSFORMERS = re.compile(r"(text_encoder|tokenizer|processor)(_\d)?")
 _OF_A_PIPELINE = re.compile(r"model_index\.json|(unet|transformer|vae|scheduler)/\w*config\.json")
 #: What a pipeline is called with, at most. Autoencoders of video take 4n + 1 or 8n + 1 frames.
 _SHORT = {"height": SIDE, "width": SIDE, "num_inference_steps": 2, "num_frames": 9}

@@ -114,7 +114,9 @@ def _write_pipeline(
         index[slot] = ["diffusers", part.cls]
     for ending, encoder in pipeline.named_encoders.items():
         own = stand_ins.text_encoder(plan, f"{name}/text_encoder{ending}", encoder)
-        for slot, cls in (("text_encoder", encoder.cls), ("tokenizer", encoder.tokenizer)):
+        slots = {"text_encoder": encoder.cls, "tokenizer": encoder.tokenizer}
+        slots |= {"processor": encoder.processor} if encoder.processor else {}
+        for slot, cls in slots.items():
             (link := folder / f"{slot}{ending}").symlink_to(own)
             stand_ins.folders[str(link)], index[link.name] = own, ["transformers", cls]
     taken = inspect.signature(getattr(library, pipeline.cls)).parameters
@@ -136,6 +138,7 @@ def _write_part(
     if not issubclass(cls, torch.nn.Module):
         (folder / _SCHEDULE).write_text(json.dumps(header | dict(part.settings)))
         return
+    real = json.loads(json.dumps(real))  # Some classes refuse the tuples of their own defaults.
     small = shrink_denoiser(real, plan.width or EVEN_WIDTH, pipeline.joined)
     twin, _ = twins.random_twin(lambda: cls(**small), name)
     tensors = {key: each.contiguous() for key, each in twin.state_dict().items()}

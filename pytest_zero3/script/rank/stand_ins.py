@@ -200,6 +200,11 @@ def _make(
 
 def text_encoder(plan: Plan, name: str, encoder: Encoder) -> str:
     """The folder with the stand-in for that part of one of diffusers' pipelines."""
+    import transformers
+
+    if encoder.kind not in transformers.CONFIG_MAPPING and hasattr(transformers, encoder.cls):
+        config = getattr(transformers, encoder.cls).config_class  # as CLIP's, before 4.45
+        transformers.AutoConfig.register(encoder.kind, config)
     return _make(plan, name, encoder.kind, False, encoder)
 
 
