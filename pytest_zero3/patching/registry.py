@@ -771,6 +771,15 @@ _TRANSFORMERS = [
         versions="transformers>=5.18",
     ),
     Patch(
+        "stand-in-extractor",
+        Scope.TINY,
+        [
+            "transformers.feature_extraction_utils:FeatureExtractionMixin.from_pretrained",
+            "transformers.models.auto.feature_extraction_auto:AutoFeatureExtractor.from_pretrained",
+        ],
+        "Gives a speech model that cannot be had its type's feature extractor.",
+    ),
+    Patch(
         "stand-in-image-processor",
         Scope.TINY,
         ["transformers.image_processing_utils:BaseImageProcessor.from_pretrained"],
@@ -1028,6 +1037,15 @@ _DATA = [
         ["datasets.arrow_dataset:Dataset.select_columns"],
         "The same where the script keeps only some columns.",
         versions="datasets>=2.10",
+    ),
+    Patch(
+        "decoded-sounds",
+        Scope.TINY,
+        [
+            "datasets.arrow_dataset:Dataset.cast_column",
+            "datasets.iterable_dataset:IterableDataset.cast_column",
+        ],
+        "A stand-in's sounds are decoded already.",
     ),
     Patch(
         "stand-in-rows",

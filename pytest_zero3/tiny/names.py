@@ -37,6 +37,7 @@ _RELEASES = {
     r"hunyuan-a13b": "hunyuan_v1_moe",
     r"hunyuan-[\d.]+b": "hunyuan_v1_dense",
     r"command-r(?!7b)|aya-expanse": "cohere",
+    r"xls-?r|\bmms-\d": "wav2vec2",
     r"qvq": "qwen2_vl",
     r"bge-(m3|reranker-(base|large|v2-m3))|multilingual-e5": "xlm-roberta",
     r"\b(bge|e5|gte|m3e|piccolo2?|stella|text2vec)-(small|base|large)|minilm-l\d": "bert",

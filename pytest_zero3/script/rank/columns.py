@@ -13,6 +13,7 @@ from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.script.data_forms import CLASS, ROWS, cell, is_column
+from pytest_zero3.script.rank import sounds
 from pytest_zero3.script.rank.journal import (
     called_by_script,
     callers,
@@ -21,6 +22,7 @@ from pytest_zero3.script.rank.journal import (
     reached,
     take_first,
 )
+from pytest_zero3.tiny.speech import RATE
 
 #: In a data set's description, which passes to all that is made from it.
 MARK = "A stand-in of pytest-zero3."
@@ -117,6 +119,8 @@ class _Features(dict[str, Any]):
             return super().__getitem__(column)
         if CLASS.fullmatch(column):
             return datasets.ClassLabel(names=["no", "yes"])
+        if sounds.is_sound(self.get(column)):
+            return datasets.Audio(sampling_rate=RATE)
         return self.get(column) or datasets.Value("string")
 
 
@@ -156,6 +160,11 @@ def install() -> None:
 
     patching.wrap("stand-in-columns")(_grow)
     patching.wrap("stand-in-chosen-columns")(_grow)
+
+    @patching.wrap("decoded-sounds")
+    def cast(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
+        is_audio = any(type(each).__name__ == "Audio" for each in (*args, *kwargs.values()))
+        return self if is_audio and _is_stand_in(self) else wrapped(*args, **kwargs)
 
     @patching.wrap("copied-stand-in")
     def from_dict(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:

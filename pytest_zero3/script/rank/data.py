@@ -32,7 +32,7 @@ from pytest_zero3.script.data_forms import (
     rows,
 )
 from pytest_zero3.script.plan import MADE_UP, Plan
-from pytest_zero3.script.rank import columns, diffusion_inputs, images
+from pytest_zero3.script.rank import columns, diffusion_inputs, images, sounds
 from pytest_zero3.script.rank.journal import callers, mark, note, script_line
 
 #: The form that each kind of trainer takes, by a word in its name. The rest take text.
@@ -185,9 +185,10 @@ def install(plan: Plan) -> None:
                     raise
         name, usual = posted_name(names[0]) or "''", _usual_form()
         choice = choice or plan.data.get(ANY)
-        if diffusion_inputs.is_in_use() and choice in (None, *IMAGE_FORMS):
-            (data := diffusion_inputs.table(name)).info.description = columns.MARK
-            return _as_asked(data, call)
+        for media in (diffusion_inputs, sounds):
+            if media.is_in_use() and choice in (None, *IMAGE_FORMS):
+                (data := media.table(name)).info.description = columns.MARK
+                return _as_asked(data, call)
         form, every = images.choose(choice, _AS_CHAT.get(usual, usual), name)
         choice = form if every else choice or usual
         found = rows_for(name, choice)

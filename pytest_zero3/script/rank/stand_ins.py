@@ -28,6 +28,7 @@ from pytest_zero3.script.rank.journal import (
     script_line,
     take_first,
 )
+from pytest_zero3.tiny import speech
 from pytest_zero3.tiny.names import (
     guess_type,
     has_experts,
@@ -173,13 +174,17 @@ def _make(
     called = (own_kind and Path(name).name) or kind
     folder = Path(tempfile.mkdtemp(prefix="stand-in-", dir=plan.scratch), called)
     folder.mkdir(exist_ok=True)
+    if speech.is_for_speech(kind):
+        speech.write_files(config, folder)
+    else:
+        names = ("pad_token_id", "eos_token_id", "bos_token_id")
+        tokens = {each: getattr(config, each, None) for each in names}
+        transformers.GenerationConfig(**tokens).save_pretrained(folder)
+        made.tokenizer({}).save_pretrained(folder)
     values = at_width(config.to_dict(), plan.width)
     (folder / "config.json").write_text(text := json.dumps(values, default=str))
     if own_kind and name not in plan.models and has_experts(name) and "expert" not in text:
         mark(WITHOUT_EXPERTS)
-    tokens = {k: getattr(config, k, None) for k in ("pad_token_id", "eos_token_id", "bos_token_id")}
-    transformers.GenerationConfig(**tokens).save_pretrained(folder)
-    made.tokenizer({}).save_pretrained(folder)
     if made.has_vision:  # ms-swift asks for a processor only if it finds this file.
         images.seeing.add(kind)
         (folder / "preprocessor_config.json").write_text("{}")
@@ -247,10 +252,16 @@ def install(plan: Plan) -> None:
             kwargs.pop("subfolder", None)
         return wrapped(folder or name, *args, **kwargs)
 
+    def extractor(wrapped: Any, cls: Any, args: Any, kwargs: Any) -> Any:
+        name, args = take_first(args, kwargs, MODEL_NAME)
+        return wrapped(folder_for(plan, name, kwargs) or name, *args, **kwargs)
+
     def tokenizer(wrapped: Any, cls: Any, args: Any, kwargs: Any) -> Any:
         name, args = take_first(args, kwargs, MODEL_NAME)
         if not (folder := folder_for(plan, name, kwargs, is_model=True)):
             return wrapped(name, *args, **kwargs)
+        if speech.is_for_speech(_made[folder].config.model_type):
+            return wrapped(folder, *args, **kwargs)
         endings = ("_token", "_tokens", "_side", "model_max_length", "chat_template")
         options = {k: v for k, v in kwargs.items() if k.endswith(endings) and k != "use_auth_token"}
         options = {k: v for k, v in options.items() if not isinstance(v, bool | None)}
@@ -275,4 +286,5 @@ def install(plan: Plan) -> None:
     patching.wrap("stand-in-files")(from_folder)
     patching.wrap("stand-in-commit")(from_folder)
     patching.wrap("stand-in-revision")(from_folder)
+    patching.wrap("stand-in-extractor")(extractor)
     patching.wrap("stand-in-tokenizer")(tokenizer)

@@ -200,6 +200,10 @@ def write_twin(
     files = shards.count_published(twin, name) if may_shard else 1
     shards.publish(tensors, Path(folder), files)
     Path(folder, "config.json").write_text(json.dumps(values))
+    if values.get("model_type") == "whisper":  # Its languages and tasks are named only there.
+        with contextlib.suppress(OSError):
+            generation = transformers.GenerationConfig.from_pretrained(name, **hub_options)
+            generation.to_json_file(Path(folder, "generation_config.json"))
     size = f"{count:,} parameters{', in shards like the real one' if files > 1 else ''}"
     mark(HAS_TWIN)
     note(f"{stand_ins.posted_name(name)} is a random {cls.__name__} of {size}")
