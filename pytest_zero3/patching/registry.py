@@ -89,6 +89,7 @@ _TOKENIZERS = [
     "transformers.tokenization_utils_base:PreTrainedTokenizerBase.from_pretrained",
 ]
 _DIFFUSERS_MODEL = "diffusers.models.modeling_utils:ModelMixin.from_pretrained"
+_PIPELINE = "diffusers.pipelines.pipeline_utils:DiffusionPipeline"
 _PARTITIONING = "deepspeed.runtime.zero.partition_parameters"
 _SWAP = "deepspeed.runtime.swap_tensor"
 _OLD = "deepspeed<0.16.0.dev0"
@@ -863,7 +864,7 @@ _DIFFUSERS = [
         [
             "diffusers.configuration_utils:ConfigMixin.load_config",
             _DIFFUSERS_MODEL,
-            "diffusers.pipelines.pipeline_utils:DiffusionPipeline.from_pretrained",
+            f"{_PIPELINE}.from_pretrained",
         ],
         "Loads a small random pipeline, or a part of one, in place of a real one.",
         versions="diffusers>=0.12",
@@ -886,9 +887,19 @@ _DIFFUSERS = [
         "Scripts read its configs and the list of its files to tell what it has.",
     ),
     Patch(
+        "no-xformers",
+        Scope.CPU_SCRIPT,
+        [
+            "diffusers.models.modeling_utils:ModelMixin.enable_xformers_memory_efficient_attention",
+            f"{_PIPELINE}.enable_xformers_memory_efficient_attention",
+        ],
+        "xformers needs a GPU.",
+        versions="diffusers>=0.12",
+    ),
+    Patch(
         "short-pipelines",
         Scope.TINY,
-        ["diffusers.pipelines.pipeline_utils:DiffusionPipeline.register_modules"],
+        [f"{_PIPELINE}.register_modules"],
         "Has a pipeline make small images, in few steps.",
         versions="diffusers>=0.12",
     ),

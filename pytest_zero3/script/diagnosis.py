@@ -109,6 +109,8 @@ def _what_to_add(failure: Failure, frames: str, plan: Plan) -> Iterator[str]:
             f"If that file is data, add {tiny}--data {file[1]}=FILE with a few sample rows, "
             f"or in place of FILE one of {', '.join(FORMS)}."
         )
+    elif failure.type == "FileNotFoundError" and re.search(r"listdir|scandir", frames):
+        yield "If that folder holds data, make it, with a few sample files."
 
 
 def needs_control(failure: Failure) -> bool:

@@ -46,7 +46,7 @@ from pytest_zero3.stacks.spec import (
 )
 
 #: What these need for training, although they do not require it.
-_COMPANIONS = {"transformers": "accelerate", "axolotl": "bitsandbytes"}
+_COMPANIONS = {"transformers": "accelerate", "axolotl": "bitsandbytes", "diffusers": "transformers"}
 #: What these get in place of their own pins, which do not run here.
 _IN_PLACE = {LIGER: [INTERPRETER], "axolotl": [INTERPRETER, PACKAGING]}
 #: Until then libraries imported setuptools' ``pkg_resources`` without requiring it.

@@ -133,10 +133,13 @@ import datasets, PIL.Image
 parser = argparse.ArgumentParser()
 for name in "instance_data_dir class_data_dir edit_image_column validation_image".split():
     parser.add_argument(f"--{{name}}")
+parser.add_argument("--enable_xformers_memory_efficient_attention", action="store_true")
 parser.add_argument("--resume_from_checkpoint")
 parser.add_argument("--resolution", type=int, default=1024)
 parser.add_argument("--max_train_steps", type=int)
 args = parser.parse_args()
+assert not args.enable_xformers_memory_efficient_attention
+unet.enable_xformers_memory_efficient_attention()
 files = [os.path.join(args.instance_data_dir, each) for each in os.listdir(args.instance_data_dir)]
 row = datasets.load_dataset("acme/pictures")["train"][0]
 images = [*map(PIL.Image.open, [*files, args.validation_image]), row["image"], row["edited"]]
@@ -145,6 +148,7 @@ print("got", len(images), {{each.size for each in images}}, os.listdir(args.clas
 """
     words = ["--instance_data_dir=dog", "--class_data_dir=dogs", "--edit_image_column=edited"]
     words += ["--validation_image=a.png", "--resume_from_checkpoint=latest"]
+    words += ["--enable_xformers_memory_efficient_attention"]
     assert "got 11 {(64, 64)} [] 64 3 checkpoint-1" in launch(tmp_path, script, *words)[1]
 
 

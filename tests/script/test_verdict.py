@@ -85,3 +85,9 @@ def test_a_set_in_another_order_is_the_same_error_at_stage_0():
         Failure("ValueError", f"only {each}", "", 1, None) for each in ("{a, b}", "{b, a}")
     )
     assert after_control(one, other).excuse
+
+
+def test_a_folder_that_the_script_lists_is_to_be_made():
+    failure = Failure("FileNotFoundError", "No such file: './images'", "", 1, COULD_NOT_RUN)
+    frames = "train.py main for name in os.listdir(config.images):"
+    assert "a few sample files" in next(_what_to_add(failure, frames, SimpleNamespace(tiny=True)))

@@ -26,6 +26,7 @@ _BATCHES = {
 _INTERVAL = re.compile(
     r"(save|eval|validation|checkpoint(ing)?|ckpt)_(steps?|interval|every(_n)?(_steps)?|freq)"
 )
+_XFORMERS = "enable_xformers_memory_efficient_attention"
 #: A stand-in's tokens are characters, and a prompt's template takes some hundreds.
 MOST_TOKENS = 512
 
@@ -73,6 +74,8 @@ def _reach_intervals(options: dict[str, Any], steps: int) -> None:
 
 
 def install(plan: Plan, device: str) -> None:
+    if device == "cpu":
+        patching.wrap("no-xformers")(lambda *_: note("torch's attention in place of xformers'"))
     patching.wrap("unhashable-defaults")(_allow_default)
 
     @patching.wrap("local-rank-argument")
@@ -92,4 +95,6 @@ def install(plan: Plan, device: str) -> None:
             configs.fit_group(vars(namespace), name, splits_heads="ring" not in name)
         if device == "cpu":
             liger.turn_off(vars(namespace))
+            if getattr(namespace, _XFORMERS, False):
+                change(vars(namespace), _XFORMERS, False)
         return namespace, rest
