@@ -488,3 +488,8 @@ def two_models(fixed):
     accelerator, _ = prepared()
     both = layers()
     accelerator.prepare(*[both] if fixed else both, torch.optim.AdamW(both.parameters()))
+
+
+def optimizer_of_two_models(fixed):
+    both = layers()
+    build(both if fixed else both[1], stage=2, trained=list(both.parameters()))

@@ -22,6 +22,7 @@ FIXES = {
     "save_before_training": "from a callback's on_train_begin",
     "nothing_to_train": "unfreeze what is to be trained",
     "optimizer_of_another_model": "build the optimizer from that module",
+    "optimizer_of_two_models": "part of the one module",
     "save_without_optimizer": "only on the engines that train",
     "backward_without_optimizer": "pass the optimizer",
     "late_head": "add heads and adapters",

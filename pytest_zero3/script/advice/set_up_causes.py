@@ -250,6 +250,14 @@ CAUSES = [
         "optimizer from that module last",
     ),
     Cause(
+        r"^KeyError: (tensor\(|Parameter containing)",
+        r"stage_1_and_2\.py _create_param_mapping ",
+        "the optimizer holds parameters that are not this model's; of several models, an old "
+        "accelerate's prepare() gives the engine only the last",
+        "make every trained parameter part of the one module that the engine gets",
+        needs_stage_3=False,
+    ),
+    Cause(
         r"'DeepSpeedZeRoOffload' object has no attribute '_register_hooks_recursively'",
         "",
         "after generating, trl before 0.16 puts ZeRO-3's hooks back through a method that "

@@ -24,7 +24,7 @@ _BATCHES = {
 }
 #: After how many steps a script's own loop saves or evaluates.
 _INTERVAL = re.compile(
-    r"(save|eval|validation|checkpoint(ing)?|ckpt)_(steps?|interval|every(_n)?(_steps)?|freq)"
+    r"(save|eval(uation)?|validation|checkpoint(ing)?|ckpt)_(steps?|interval|every(_n)?(_steps)?|freq)"
 )
 _XFORMERS = "enable_xformers_memory_efficient_attention"
 #: A stand-in's tokens are characters, and a prompt's template takes some hundreds.
