@@ -666,8 +666,8 @@ _TRANSFORMERS = [
     Patch(
         "any-example-version",
         Scope.SCRIPT,
-        ["transformers.utils:check_min_version", "diffusers.utils:check_min_version"],
-        "Their examples demand the `.dev` build that they came with, which is no release.",
+        ["transformers.utils:check_min_version"],
+        "transformers' examples demand the `.dev` build that they came with, which is no release.",
     ),
     Patch(
         "absent-versions",
@@ -685,7 +685,7 @@ _TRANSFORMERS = [
     Patch(
         "watch-loads",
         Scope.SCRIPT,
-        [_FROM_PRETRAINED, _DIFFUSERS_MODEL],
+        [_FROM_PRETRAINED],
         "Notes each model, so that a save of it can be held to its weights.",
     ),
     Patch(
@@ -858,6 +858,20 @@ _PEFT = [
 ]
 
 _DIFFUSERS = [
+    Patch(
+        "watch-denoisers",
+        Scope.SCRIPT,
+        [_DIFFUSERS_MODEL],
+        "Notes each of diffusers' models, so that a save of it can be held to its weights.",
+        versions="diffusers>=0.12",
+    ),
+    Patch(
+        "any-diffusers-version",
+        Scope.SCRIPT,
+        ["diffusers.utils:check_min_version"],
+        "Its examples demand the `.dev` build that they came with, which is no release.",
+        versions="diffusers>=0.12",
+    ),
     Patch(
         "stand-in-pipeline",
         Scope.TINY,

@@ -6,7 +6,7 @@ import re
 import signal
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 from pytest_zero3.errors import IMPORT_ERRORS, is_import_error
@@ -23,6 +23,7 @@ BEFORE_ZERO = "ZeRO never ran, as the script failed before it started"
 CPU_BUG = "the script met a bug that a GPU does not have"
 OUR_BUG = "zero3 itself crashed; please report that"
 KILLED = "a rank was killed from outside, as happens when memory runs out"
+TOO_SLOW = "the script was still training at the deadline"
 
 UNLIKE_TENSORS = (
     "The ranks gave one collective tensors of unlike sizes or dtypes, or are in different "
@@ -155,10 +156,18 @@ def _excuse(result: JobResult, kind: str, message: str) -> str | None:
         for record in result.ranks
     ):
         return COULD_NOT_RUN
+    if message.startswith(explain.TIMED_OUT) and all(map(_keeps_pace, result.ranks)):
+        return TOO_SLOW
     if result.device == "cpu" and kind != "Timeout" and _NEEDS_GPU.search(message):
         return f"{COULD_NOT_RUN} without a GPU"
     reasons = (e["reason"] for e in events if e["kind"] == "excused" and e["error"] == kind)
     return next(reasons, None if any(e["kind"] == "started" for e in events) else BEFORE_ZERO)
+
+
+def _keeps_pace(record: RankRecord) -> bool:
+    """Whether its last step was not much longer ago than the time between any two others."""
+    gaps = [later - earlier for earlier, later in pairwise(record.step_times)]
+    return bool(gaps) and record.beat_time - record.step_times[-1] <= 2 * max(gaps)
 
 
 def _is_about_memory(kind: str, stack: Sequence[Sequence[Any]]) -> bool:

@@ -35,6 +35,7 @@ FLOORS = {
     "transformers": _Floor(Version("4.22"), Version("4.26.0"), datetime.date(2023, 1, 25)),
     "deepspeed": _Floor(Version("0.8.2"), Version("0.8.3"), datetime.date(2023, 3, 21)),
     "accelerate": _Floor(Version("0.17"), Version("0.17.1"), datetime.date(2023, 3, 14)),
+    "diffusers": _Floor(Version("0.12"), Version("0.12.1"), datetime.date(2023, 1, 28)),
     "lightning": _LIGHTNING,
     "pytorch-lightning": _LIGHTNING,
     "huggingface-hub": _Floor(Version("0.12"), Version("0.12.1"), datetime.date(2023, 1, 26)),

@@ -85,6 +85,8 @@ class Job:
             case "output":
                 if not self._output.show(record.rank, message["text"]):
                     record.output[record.phase, message["stream"]].write(message["text"])
+            case "event" if message["event"]["kind"] == "step_ended":
+                record.step_times.append(now)
             case "event":
                 record.events.append(message["event"])
             case "exited":

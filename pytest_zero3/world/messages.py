@@ -292,9 +292,10 @@ class Milestone(TypedDict):
     """ZeRO has begun its work, ``zero.Init`` in particular has, or an engine has taken a step.
 
     Or the script trains from the start, for want of the checkpoint that it was to resume from.
+    Only ``step_ended`` comes more than once.
     """
 
-    kind: Literal["started", "partitioning", "stepped", "checkpoint_wanted"]
+    kind: Literal["started", "partitioning", "stepped", "checkpoint_wanted", "step_ended"]
 
 
 class Excused(TypedDict):

@@ -92,6 +92,22 @@ def test_a_longer_run_that_is_only_slow_is_no_fault(tmp_path):
     assert text.endswith("sound: all that was saved is whole\n")
 
 
+@nightly
+@pytest.mark.parametrize(
+    ("pause", "status", "summary"),
+    [("1", 2, "still training at the deadline"), ("999 * (number > 2)", 1, "the script hung")],
+)
+def test_a_deadline_is_a_hang_only_if_the_steps_have_stopped(tmp_path, pause, status, summary):
+    script = f"""{ENGINE}
+engine = build(torch.nn.Linear(9, 9))
+for number in range(999):
+    step(engine)
+    __import__("time").sleep({pause})
+"""
+    found, text = run(tmp_path, "--zero-timeout=40", "train.py", script=script)
+    assert (found, text.endswith(f"{summary}\n")) == (status, True)
+
+
 COUNTS_ITS_ROWS = """
 import datasets
 engine = build(net := torch.nn.Linear(9, 9))

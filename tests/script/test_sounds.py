@@ -22,6 +22,7 @@ extractor = transformers.AutoFeatureExtractor.from_pretrained(NAME)
 model = transformers.AUTO.from_pretrained(NAME)
 data = datasets.load_dataset("acme/voices", split="train")
 assert data.features["audio"].sampling_rate == extractor.sampling_rate
+assert len(data.features["language"].names) == 2
 data = data.cast_column("audio", datasets.Audio(sampling_rate=16000))
 
 def collate(rows):
@@ -50,7 +51,15 @@ if "whisper" in NAME:
 def test_a_speech_model_trains_on_made_up_sounds(tmp_path, name, auto, stage):
     script = SCRIPT.replace("NAME", json.dumps(name)).replace("AUTO", auto)
     script = script.replace("STAGE", str(stage))
-    status, text = run(tmp_path, "--tiny", "--narrow=0", "train.py", script=script)
+    status, text = run(
+        tmp_path,
+        "--tiny",
+        "--narrow=0",
+        "train.py",
+        "--label_column_name",
+        "language",
+        script=script,
+    )
     assert (status, entries(text, "model.safetensors")[0][0]) == (0, "whole")
     assert "48 made-up sounds" in text
     assert "all zero" not in text

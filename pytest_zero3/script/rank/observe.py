@@ -71,6 +71,7 @@ def install(models: Models) -> None:
             }
         )
 
+    @patching.wrap("watch-denoisers")
     @patching.wrap("watch-loads")
     def load(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         loaded = wrapped(*args, **kwargs)
@@ -96,6 +97,7 @@ def install(models: Models) -> None:
         reach("stepped")
         result = wrapped(*args, **kwargs)
         models.steps += 1
+        tell({"kind": "step_ended"})
         models.has_stepped = models.has_stepped or self.global_steps > 0
         return result
 

@@ -49,4 +49,8 @@ def table(name: str) -> Any:
         column: [_tone(n) if kind == "audio" else cell(kind, n) for n in range(_ROWS)]
         for column, kind in kinds.items()
     }
-    return sys.modules["datasets"].Dataset.from_dict(values)
+    datasets = sys.modules["datasets"]
+    data = datasets.Dataset.from_dict(values)
+    for column in (column for column, kind in kinds.items() if kind == "label"):
+        data = data.cast_column(column, datasets.ClassLabel(names=["no", "yes"]))
+    return data

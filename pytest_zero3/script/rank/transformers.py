@@ -88,6 +88,7 @@ def install(plan: Plan, device: str) -> None:
 
     patching.edit("old-pytest-for-examples")(_add_import_path)
     patching.wrap("any-example-version")(_accept_version)
+    patching.wrap("any-diffusers-version")(_accept_version)
     if device == "cpu":
         patching.wrap("model-arguments")(_model_arguments)
         patching.wrap("allow-trainer-fp16")(lambda *_: "GPU")
