@@ -60,7 +60,8 @@ _WITHOUT_ENGINE = Cause(
     r"(\n\S+/(torch/nn/functional|torch/overrides|deepspeed/runtime/zero/linear)[^\n]*)*\Z",
     "this layer was partitioned when it was built, and belongs to no engine that would gather "
     "it, as with a teacher, reference or reward model, or a call before training has begun",
-    f"give that model an engine of its own with deepspeed.initialize, or load it {LOAD_WHOLE}",
+    f"give that model an engine of its own with deepspeed.initialize, or load it {LOAD_WHOLE}; "
+    "with accelerate, that is before the Accelerator is created",
 )
 _SEEN_WITHOUT_ENGINE = _WITHOUT_ENGINE._replace(
     error=rf"{_PLACEHOLDER}|(?<![\w.])0(?![\w.])", place="", trait=WITHOUT_ENGINE
