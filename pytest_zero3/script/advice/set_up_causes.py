@@ -223,6 +223,8 @@ CAUSES = [
         "with the optimizer offloaded, DeepSpeed refuses any but its own CPU optimizers",
         'use deepspeed.ops.adam.DeepSpeedCPUAdam, or set "zero_force_ds_cpu_optimizer": false',
         needs_stage_3=False,
+        # That check came in the release which takes the place of older ones.
+        way_past=("deepspeed==0.8.3", "deepspeed==0.8.2"),
     ),
     Cause(
         r"^(ValueError: max\(\) |IndexError)",
