@@ -112,7 +112,7 @@ for number, cls in enumerate({[each.cls for each in PIPELINES]}):
 
 def test_a_pipeline_at_hand_keeps_its_own_settings(tmp_path):
     configs = {
-        "model_index.json": {"_class_name": "StableDiffusionXLPipeline"},
+        "model_index.json": {"_class_name": "StableDiffusionXLImg2ImgPipeline"},
         "vae/config.json": {"_class_name": "AutoencoderKL", "scaling_factor": 0.25},
         "scheduler/scheduler_config.json": {"_class_name": "PNDMScheduler", "beta_end": 0.125},
     }
@@ -123,8 +123,15 @@ def test_a_pipeline_at_hand_keeps_its_own_settings(tmp_path):
 made = diffusers.DiffusionPipeline.from_pretrained("flux-like")
 print("got", type(made).__name__, type(made.scheduler).__name__, made.scheduler.config.beta_end,
       made.vae.config.scaling_factor)
+print("by its file", diffusers.AutoencoderKL.load_config("flux-like/vae/config.json").keys())
+print("chosen", type(diffusers.DiffusionPipeline.from_pretrained("acme/a")).__name__)
+diffusers.DiffusionPipeline.from_pretrained("acme/b")
 """
-    assert "got StableDiffusionXLPipeline PNDMScheduler 0.125 0.25" in launch(tmp_path, script)[1]
+    status, text = launch(tmp_path, script, more=["--model=acme/a=flux", "--model=acme/b=llama"])
+    assert "got StableDiffusionXLImg2ImgPipeline PNDMScheduler 0.125 0.25" in text
+    assert "by its file dict_keys(['_class_name', 'scaling_factor'])" in text
+    assert "chosen FluxPipeline" in text
+    assert (status, "that is a pipeline, so give one of" in text) == (2, True)
 
 
 def test_images_stand_in_for_folders_data_sets_and_samples(tmp_path):

@@ -11,6 +11,7 @@ import linecache
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ from pytest_zero3.tiny.sizes import EVEN_WIDTH
 from pytest_zero3.unsharded import unsharded
 
 _INDEX, _CONFIG, _SCHEDULE = "model_index.json", "config.json", "scheduler_config.json"
+_LATER = "for a later release, add --with diffusers==VERSION"
 _WEIGHTS = "diffusion_pytorch_model"
 
 
@@ -63,19 +65,35 @@ def _script_source() -> str:
 
 
 def _is_left(plan: Plan, name: str, kwargs: dict[str, Any]) -> bool:
-    """What a tiny run saved loads as it is, and so does what it should have saved by now."""
+    """What a tiny run saved loads as it is, and so does what it should have saved by now.
+
+    So does a config that the script names by its file, and one for a single file of real weights.
+    """
+    if os.path.isfile(name) or any(f.f_code.co_name == "from_single_file" for _, f in callers()):
+        return True
     if name in _made or name in models.values():
         return False
     is_pipeline = twins.is_tiny_output(plan, os.path.join(name, _INDEX), {})
     return "stepped" in reached or is_pipeline or twins.is_tiny_output(plan, name, kwargs)
 
 
+def _chosen(name: str, kind: str) -> Pipeline | None:
+    if not (pipeline := pipeline_of(kind)):
+        known = ", ".join(each.cls for each in PIPELINES)
+        raise Zero3Error(f"--model {name}={kind}: that is a pipeline, so give one of {known}")
+    return pipeline
+
+
 def _pipeline(plan: Plan, name: str, kwargs: dict[str, Any], asker: str = "") -> _Made | None:
     """None for a real pipeline of a kind that has no stand-in, which then loads as it is."""
     if name not in _made:
-        real = _published(name, _INDEX, kwargs).get("_class_name")
-        told = [real] if real else [asker, classes_in(_script_source()), name]
-        pipeline = pipeline_of(plan.models.get(name, ""), *told)
+        if name in plan.models:
+            real, pipeline = "", _chosen(name, plan.models[name])
+        elif real := str(_published(name, _INDEX, kwargs).get("_class_name") or ""):
+            pipeline = pipeline_of(real) if hasattr(sys.modules["diffusers"], real) else None
+            pipeline = pipeline and replace(pipeline, cls=real)
+        else:
+            pipeline = pipeline_of(asker, classes_in(_script_source()), name)
         if real and not pipeline:
             return None
         if not pipeline:
@@ -104,12 +122,16 @@ def _write_pipeline(
     """With ``hub``, the options by which the real one can be had, its configs count."""
     library = sys.modules["diffusers"]
     if not hasattr(library, pipeline.cls):
-        raise Zero3Error(f"diffusers {library.__version__} has no {pipeline.cls}; add --with")
+        raise Zero3Error(f"diffusers {library.__version__} has no {pipeline.cls}; {_LATER}")
     index: dict[str, Any] = {"_class_name": pipeline.cls, "_diffusers_version": library.__version__}
     for slot, part in pipeline.parts.items():
         file = f"{slot}/{_SCHEDULE if slot == 'scheduler' else _CONFIG}"
         real = {} if hub is None else _published(name, file, hub)
-        part = Part(real.get("_class_name", part.cls), real or part.settings)
+        part = (
+            Part(real["_class_name"], real)
+            if hasattr(library, real.get("_class_name", ""))
+            else part
+        )
         _write_part(plan, f"{name}/{slot}", part, pipeline, folder / slot)
         index[slot] = ["diffusers", part.cls]
     for ending, encoder in pipeline.named_encoders.items():

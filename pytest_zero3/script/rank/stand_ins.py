@@ -37,7 +37,7 @@ from pytest_zero3.tiny.names import (
     labels_of,
     type_loaded_by,
 )
-from pytest_zero3.tiny.pipelines import Encoder
+from pytest_zero3.tiny.pipelines import Encoder, pipeline_of
 from pytest_zero3.tiny.stand_in import StandIn
 from pytest_zero3.tiny.widths import at_width
 from pytest_zero3.unsharded import unsharded
@@ -110,7 +110,8 @@ def type_extended_by(cls: type) -> str | None:
 
 def _usual_type(plan: Plan, types: Collection[str]) -> str | None:
     """That of another model of the run, as a reference model or a tokenizer lies apart from it."""
-    others = [*plan.models.values(), *(each.config.model_type for each in _made.values())]
+    given = (each for each in plan.models.values() if not pipeline_of(each))
+    others = [*given, *(each.config.model_type for each in _made.values())]
     files = dict.fromkeys(f.f_code.co_filename for _, f in callers("transformers", "peft"))
     source = "".join(line for file in files for line in linecache.getlines(file))
     return others[0] if others else type_loaded_by(source, types)
