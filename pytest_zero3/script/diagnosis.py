@@ -18,6 +18,7 @@ from pytest_zero3.script.advice import (
     known,
     one_rank,
     overridden,
+    part_order,
     placeholders,
     saves,
 )
@@ -69,7 +70,8 @@ def with_cause(failure: Failure, situation: Situation, plan: Plan) -> Failure:
     found = crashes.cause_of(error, failure.stack, situation.traits, stage)
     if branches.OUT_OF_STEP.search(error):
         found = branches.first_branch(plan, situation) or found
-    guarded = is_about_zero and one_rank.cause_of(failure.waiting, situation.size)
+    of_waits = (each.cause_of(failure.waiting, situation.size) for each in (one_rank, part_order))
+    guarded = is_about_zero and next(filter(None, of_waits), None)
     if guarded and not bugs:
         parts, failure = [guarded], replace(failure, is_own_mistake=True)
     elif not bugs and is_about_zero and found:

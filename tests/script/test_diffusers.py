@@ -38,7 +38,7 @@ with deepspeed.zero.GatheredParameters(list(unet.parameters()), enabled=GATHERS)
 """
 
 
-def launch(folder, script, *words, stage=3, more=()):
+def launch(folder, script, *words, stage=3, more=(), **env):
     zero = {"stage": stage}
     config = {"zero_optimization": zero, "bf16": {"enabled": True}}
     config |= {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
@@ -46,7 +46,7 @@ def launch(folder, script, *words, stage=3, more=()):
     options = ["--tiny", "--narrow=0", "--with=diffusers==0.44.0", *more]
     launcher = ["accelerate", "launch", "--use_deepspeed", "--deepspeed_config_file=ds.json"]
     command = [*launcher, "--zero3_init_flag=false", "--num_processes=2", "train.py", *words]
-    return run(folder, *options, *command, script=script, HF_HUB_OFFLINE="1")
+    return run(folder, *options, *command, script=script, HF_HUB_OFFLINE="1", **env)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,9 @@ print("by its file", diffusers.AutoencoderKL.load_config("flux-like/vae/config.j
 print("chosen", type(diffusers.DiffusionPipeline.from_pretrained("acme/a")).__name__)
 diffusers.DiffusionPipeline.from_pretrained("acme/b")
 """
-    status, text = launch(tmp_path, script, more=["--model=acme/a=flux", "--model=acme/b=llama"])
+    status, text = launch(
+        tmp_path, script, stage=2, more=["--model=acme/a=flux", "--model=acme/b=llama"]
+    )
     assert "got StableDiffusionXLImg2ImgPipeline PNDMScheduler 0.125 0.25" in text
     assert "by its file dict_keys(['_class_name', 'scaling_factor'])" in text
     assert "chosen FluxPipeline" in text
@@ -170,3 +172,21 @@ encoder(torch.tensor([[5, 6]]))
     status, text = launch(tmp_path, script, more=["--checks-itself"])
     assert (status, "although zero3_init_flag is off" in text) == (not first, not first)
     assert "acme/stable-diffusion-v1-5/text_encoder is a random CLIPTextModel" in text
+
+
+@pytest.mark.parametrize("is_chance", [True, False])
+def test_ranks_that_load_a_pipelines_parts_in_different_orders_are_told_why(tmp_path, is_chance):
+    script = f"""{START}
+cls = diffusers.StableDiffusionXLPipeline
+in_set_order = cls.extract_init_dict
+
+def by_rank(*args, **kwargs):
+    parts, *rest = in_set_order(*args, **kwargs)
+    return dict(sorted(parts.items(), reverse=accelerator.is_main_process)), *rest
+
+if {is_chance}:
+    cls.extract_init_dict = by_rank
+cls.from_pretrained("acme/sdxl")
+"""
+    status, text = launch(tmp_path, script, PYTHONHASHSEED="0")
+    assert (status, "start every rank with PYTHONHASHSEED=0" in text) == (is_chance, is_chance)
