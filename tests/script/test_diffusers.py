@@ -190,3 +190,12 @@ cls.from_pretrained("acme/sdxl")
 """
     status, text = launch(tmp_path, script, PYTHONHASHSEED="0")
     assert (status, "start every rank with PYTHONHASHSEED=0" in text) == (is_chance, is_chance)
+
+
+def test_a_script_on_text_gets_no_images_because_a_library_imports_diffusers(tmp_path):
+    script = """
+import datasets
+__import__("diffusers")
+print("got", datasets.load_dataset("acme/texts")["train"].column_names)
+"""
+    assert "got ['text']" in launch(tmp_path, script)[1]

@@ -186,7 +186,7 @@ def install(plan: Plan) -> None:
         name, usual = posted_name(names[0]) or "''", _usual_form()
         choice = choice or plan.data.get(ANY)
         for media in (diffusion_inputs, sounds):
-            if media.is_in_use() and choice in (None, *IMAGE_FORMS):
+            if usual == "text" and choice in (None, *IMAGE_FORMS) and media.is_in_use():
                 (data := media.table(name)).info.description = columns.MARK
                 return _as_asked(data, call)
         form, every = images.choose(choice, _AS_CHAT.get(usual, usual), name)

@@ -11,7 +11,7 @@ from typing import Any
 from pytest_zero3.script.data_forms import cell
 from pytest_zero3.script.plan import MADE_UP, Plan
 from pytest_zero3.script.rank import images
-from pytest_zero3.script.rank.journal import change, lower, mark, note
+from pytest_zero3.script.rank.journal import change, lower, mark, note, script_source
 from pytest_zero3.tiny.denoisers import SIDE
 
 #: In a folder, as DreamBooth has a handful, and in a data set.
@@ -28,7 +28,8 @@ _columns = {"image": True, "text": False}
 
 
 def is_in_use() -> bool:
-    return "diffusers" in sys.modules
+    """Not merely imported, as trl does wherever it is installed."""
+    return bool(re.search(r"(?m)^\s*(from|import) [\w, ]*\bdiffusers\b", script_source()))
 
 
 def fit_options(plan: Plan, options: dict[str, Any], empty: dict[str, str]) -> None:

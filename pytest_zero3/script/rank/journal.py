@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import sys
 import traceback
@@ -111,6 +112,12 @@ def script_line() -> tuple[str, int] | None:
     """The innermost line of the user's code that is running."""
     frames = (frame for package, frame in callers() if _is_scripts(package, frame))
     return next(((frame.f_code.co_filename, frame.f_lineno) for frame in frames), None)
+
+
+def script_source() -> str:
+    """The code of each of the user's files that is running."""
+    files = dict.fromkeys(frame.f_code.co_filename for _, frame in callers())
+    return "".join(line for file in filter(is_projects, files) for line in linecache.getlines(file))
 
 
 def report(

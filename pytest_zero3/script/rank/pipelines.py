@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import inspect
 import json
-import linecache
 import os
 import sys
 import tempfile
@@ -20,10 +19,10 @@ from pytest_zero3.script.plan import HAS_TWIN, Plan
 from pytest_zero3.script.rank import real_sizes, shards, stand_ins, twins
 from pytest_zero3.script.rank.journal import (
     callers,
-    is_projects,
     mark,
     note,
     reached,
+    script_source,
 )
 from pytest_zero3.tiny.denoisers import shrink_denoiser
 from pytest_zero3.tiny.pipelines import PIPELINES, Part, Pipeline, classes_in, pipeline_of
@@ -59,11 +58,6 @@ def _published(name: str, file: str, kwargs: dict[str, Any]) -> dict[str, Any]:
         return {}
 
 
-def _script_source() -> str:
-    files = dict.fromkeys(frame.f_code.co_filename for _, frame in callers())
-    return "".join(line for file in filter(is_projects, files) for line in linecache.getlines(file))
-
-
 def _is_left(plan: Plan, name: str, kwargs: dict[str, Any]) -> bool:
     """What a tiny run saved loads as it is, and so does what it should have saved by now.
 
@@ -93,7 +87,7 @@ def _pipeline(plan: Plan, name: str, kwargs: dict[str, Any], asker: str = "") ->
             pipeline = pipeline_of(real) if hasattr(sys.modules["diffusers"], real) else None
             pipeline = pipeline and replace(pipeline, cls=real)
         else:
-            pipeline = pipeline_of(asker, classes_in(_script_source()), name)
+            pipeline = pipeline_of(asker, classes_in(script_source()), name)
         if real and not pipeline:
             return None
         if not pipeline:
@@ -192,7 +186,7 @@ def folder_for_class(plan: Plan, cls: Any, name: str, kwargs: dict[str, Any]) ->
 def _lone_model(plan: Plan, cls: Any, called: str, name: str, kwargs: dict[str, Any]) -> str:
     """One that is published apart, as ControlNets are, or has a class of the script's own."""
     of_run = [each.pipeline for each in _made.values()]
-    pipeline = [*of_run, pipeline_of(classes_in(_script_source()), name) or PIPELINES[-1]][0]
+    pipeline = [*of_run, pipeline_of(classes_in(script_source()), name) or PIPELINES[-1]][0]
     bases, usual = {each.__name__ for each in cls.__mro__}, next(iter(pipeline.parts.values()))
     alike = next((each for each in pipeline.parts.values() if each.cls in bases), usual)
     real = _published(name, os.path.join(kwargs.get("subfolder") or "", _CONFIG), kwargs)
