@@ -3,7 +3,6 @@
 import pytest
 
 from tests.cli.test_run import run
-from tests.nightly import nightly
 from tests.script.worlds import ENGINE
 
 INITIALISES = f"""{ENGINE}
@@ -73,25 +72,3 @@ def test_a_scripts_own_class_gets_its_keys_and_a_rank_stays_a_rank(tmp_path):
     _, text = run(tmp_path, "--tiny", "train.py", script=OWN_CLASS, HF_HUB_OFFLINE="1")
     assert "<All keys matched successfully>" in text
     assert str([8 * 4096, 8 * 14336]) in text
-
-
-ASKS_THE_ENGINE = f"""{ENGINE}
-import types
-net = torch.nn.Linear(9, 9)
-net.config = types.SimpleNamespace(weight=0.5, is_off=False, name="net")
-step(engine := build(net))
-model = ASKED
-print("weight:", getattr(model.config, "weight", 0.0))
-harmless = getattr(engine.config, "is_off", False), getattr(engine.config, "name", None)
-engine.save_checkpoint("out")
-"""
-
-
-@nightly
-@pytest.mark.parametrize("asked", ["engine", "engine.module"])
-def test_a_setting_is_lost_where_the_engines_config_is_taken_for_the_models(tmp_path, asked):
-    script, is_lost = ASKS_THE_ENGINE.replace("ASKED", asked), asked == "engine"
-    status, text = run(tmp_path, "--tiny", "--narrow=0", "train.py", script=script)
-    assert f"weight: {0.0 if is_lost else 0.5}" in text
-    assert (status, text.count("[wrong-setting]")) == (is_lost, is_lost)
-    assert ("read it from engine.module.config" in text) == is_lost

@@ -221,7 +221,7 @@ def test_usual_packages_are_installed_but_no_unknown_or_local_one(choose, tmp_pa
     (tmp_path / "evaluate.py").touch()
     script = "import evaluate, nobodys_package, diffusers\nfrom sklearn.metrics import f1_score"
     pins, _, _ = choose("peft 0.15.0", script)
-    assert pins == {"peft==0.15.0", "deepspeed", "diffusers", "scikit-learn"}
+    assert pins == {"peft==0.15.0", "deepspeed", "diffusers", "transformers", "scikit-learn"}
 
 
 @pytest.mark.parametrize(

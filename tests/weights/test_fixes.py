@@ -66,6 +66,29 @@ def test_every_fix_is_followed_here():
     assert Advice.followed == {*(kind.fix for kind in KINDS.values()), *fixes_in_the_source()}
 
 
+ASKS_THE_ENGINE = f"""{ENGINE}
+import types
+net = torch.nn.Linear(9, 9)
+net.config = types.SimpleNamespace(weight=0.5, is_off=False, name="net")
+step(engine := build(net))
+model = ASKED
+print("weight:", getattr(model.config, "weight", 0.0))
+harmless = getattr(engine.config, "is_off", False), getattr(engine.config, "name", None)
+engine.save_checkpoint("out")
+"""
+
+
+@fix("read it from engine.module.config; where a library does this, upgrade it")
+def test_wrong_setting(tmp_path, advice):
+    options = "--tiny", "--narrow=0", "train.py"
+    status, text = run(tmp_path, *options, script=ASKS_THE_ENGINE.replace("ASKED", "engine"))
+    assert (status, advice.text in text, text.count("[wrong-setting]")) == (1, True, 1)
+    assert "weight: 0.0" in text
+    script = ASKS_THE_ENGINE.replace("ASKED", "engine.module")
+    status, text = run(tmp_path, *options, script=script)
+    assert (status, "weight: 0.5" in text) == (0, True)
+
+
 SCHEDULES = f"""{ENGINE}
 net = torch.nn.Linear(9, 9)
 groups = [{{"params": [], "lr": 0.1}}, {{"params": [*net.parameters()], "lr": 0.002}}]
