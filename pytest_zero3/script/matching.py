@@ -21,7 +21,7 @@ class Truth:
     known: set[str]
     #: The name of the adapter that `weights` are, or None for the whole model.
     adapter: str | None = None
-    #: The live key for each key of diffusers' file of LoRA weights.
+    #: The live key for each key of `weights` that is saved under another name, as an adapter's is.
     sources: Mapping[str, str] = field(default_factory=dict)
 
     def has_values_for(self, saved: Weights) -> bool:
@@ -32,9 +32,7 @@ class Truth:
 
     def is_all_persistent(self, saved: Weights) -> bool:
         """Whether ZeRO-3 keeps all these parameters whole, so that they needed no gathering."""
-        adapter = self.model.manifest.adapters.get(self.adapter or "")
-        sources = adapter.sources if adapter else self.sources
-        keys = tuple(f".{sources.get(key, key)}" for key in saved)
+        keys = tuple(f".{self.sources.get(key, key)}" for key in saved)
         # A file may hold a part of the model, under shorter keys.
         found = {v for k, v in self.model.persists.items() if f".{k}".endswith(keys)}
         return found == {True}
@@ -81,7 +79,7 @@ def _of_model(found: Checkpoint, saved: Weights, model: LiveModel) -> Iterator[T
         for name in [found.folder.name] if found.folder.name in names else names:
             adapter = model.adapter(name)
             if adapter and (model.role == "saver" or _fits(saved, adapter[0])):
-                yield Truth(model, *adapter, name)
+                yield Truth(model, *adapter, name, model.manifest.adapters[name].sources)
         return
     whole, known = model.whole()
     if not (found.is_standard or _fits(saved, whole)):
@@ -92,7 +90,7 @@ def _of_model(found: Checkpoint, saved: Weights, model: LiveModel) -> Iterator[T
         return
     for name in names:
         if (adapter := model.adapter(name)) and _fits(saved, adapter[0]):
-            yield Truth(model, *adapter, name)
+            yield Truth(model, *adapter, name, model.manifest.adapters[name].sources)
 
 
 def _fits(saved: Weights, live: Weights) -> bool:

@@ -13,7 +13,7 @@ from pytest_zero3 import patching
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.rank import loads, pipelines, stand_ins
 from pytest_zero3.script.rank.journal import MODEL_NAME, called_by_script, note, take_first
-from pytest_zero3.script.rank.twins import FILE_OPTIONS
+from pytest_zero3.script.rank.twins import for_any_file
 from pytest_zero3.tiny.denoisers import SIDE
 
 _OF_TRANSFORMERS = re.compile(r"(text_encoder|tokenizer|processor)(_\d)?")
@@ -41,10 +41,6 @@ def _short_calls(wrapped: Any, self: Any, args: Any, kwargs: Any) -> Any:
     return wrapped(*args, **kwargs)
 
 
-def _for_any_file(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {key: kwargs[key] for key in kwargs.keys() - FILE_OPTIONS}
-
-
 def install(plan: Plan) -> None:
     patching.wrap("short-pipelines")(_short_calls)
 
@@ -52,7 +48,7 @@ def install(plan: Plan) -> None:
     def load(wrapped: Any, cls: Any, args: Any, kwargs: Any) -> Any:
         name, args = take_first(args, kwargs, MODEL_NAME)
         if folder := pipelines.folder_for_class(plan, cls, str(name), kwargs):
-            name, kwargs = folder, _for_any_file(kwargs)
+            name, kwargs = folder, for_any_file(kwargs)
         if wrapped.__name__ == "from_pretrained" and (called := pipelines.models.get(str(name))):
             return loads.checked(called, functools.partial(wrapped, name, *args), kwargs)
         return wrapped(name, *args, **kwargs)
@@ -64,7 +60,7 @@ def install(plan: Plan) -> None:
         name, args = take_first(args, kwargs, MODEL_NAME)
         folder = pipelines.folder_for(plan, str(name), kwargs)
         if folder and (own := stand_ins.folders.get(str(folder / slot))):
-            name, kwargs = own, _for_any_file(kwargs)
+            name, kwargs = own, for_any_file(kwargs)
         return wrapped(name, *args, **kwargs)
 
     @patching.wrap("pipeline-files")

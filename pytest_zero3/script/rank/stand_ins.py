@@ -209,7 +209,7 @@ def text_encoder(plan: Plan, name: str, encoder: Encoder) -> str:
     import transformers
 
     if encoder.kind not in transformers.CONFIG_MAPPING and hasattr(transformers, encoder.cls):
-        config = getattr(transformers, encoder.cls).config_class  # as CLIP's, before 4.45
+        config = getattr(transformers, encoder.cls).config_class  # as CLIP's is in 4.39
         transformers.AutoConfig.register(encoder.kind, config)
     return _make(plan, name, encoder.kind, False, encoder)
 

@@ -32,7 +32,7 @@ MAX_PARAMETERS = 200_000_000
 
 _HUB_OPTIONS = (*stand_ins.HUB_OPTIONS, "proxies")
 #: These choose among the real model's files.
-FILE_OPTIONS = ("revision", "subfolder", "variant", "use_safetensors", "from_tf", "from_flax")
+_FILE_OPTIONS = ("revision", "subfolder", "variant", "use_safetensors", "from_tf", "from_flax")
 _DOUBLED = re.compile(r"\b([a-z]\w*)\.\1\.")
 
 
@@ -44,6 +44,11 @@ def is_tiny_output(plan: Plan, name: object, kwargs: dict[str, Any]) -> bool:
     telling = map(Path.resolve, weights or [path / "config.json" if path.is_dir() else path])
     ledger = Ledger(plan.scratch)
     return all(file.exists() and ledger.owns(file) and not is_download(file) for file in telling)
+
+
+def for_any_file(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of ``from_pretrained``, for a folder that holds just one twin."""
+    return {key: kwargs[key] for key in kwargs.keys() - _FILE_OPTIONS}
 
 
 def install(plan: Plan) -> None:
@@ -76,7 +81,7 @@ def install(plan: Plan) -> None:
         folder = tempfile.mkdtemp(prefix="twin-", dir=plan.scratch)
         options = {k: kwargs[k] for k in _HUB_OPTIONS if k in kwargs}
         write_twin(cls, str(name), options, folder, may_shard=True)
-        kwargs = {key: kwargs[key] for key in kwargs.keys() - FILE_OPTIONS}
+        kwargs = for_any_file(kwargs)
         loaded = loads.checked(
             stand_ins.posted_name(str(name)), functools.partial(wrapped, folder, *args), kwargs
         )
