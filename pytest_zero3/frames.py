@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import sysconfig
 from functools import cache
@@ -25,3 +26,8 @@ def is_users(filename: str) -> bool:
     if filename.startswith(f"{PACKAGE}/suite/"):
         return True
     return not is_installed(filename) and not filename.startswith(_LIBRARY_FOLDERS)
+
+
+def source_of(*files: str) -> str:
+    """Their code, each file's once. One that cannot be read has none."""
+    return "".join(line for file in dict.fromkeys(files) for line in linecache.getlines(file))

@@ -39,6 +39,7 @@ Row = dict[str, Any]
 _QUESTION = re.compile(r"prompt|question|instruction|input|query|problem|source", re.IGNORECASE)
 _ANSWER = re.compile(r"chosen|completion|answer|output|response|solution|target|summary")
 CLASS = re.compile(r"labels?|class|kto_tag", re.IGNORECASE)
+CLASS_NAMES = ("no", "yes")
 _NUMBER = re.compile(r"(.*_)?(id|idx|index|score|rating|reward|length)(_.*)?")
 _DECIMAL = re.compile(r"-?\d{1,12}(\.\d+)?([eE][-+]?0?\d)?")
 _USUAL = re.compile(

@@ -67,7 +67,8 @@ def with_cause(failure: Failure, situation: Situation, plan: Plan) -> Failure:
         failure = replace(failure, excuse=None)
     is_about_zero = failure.excuse in (None, BEFORE_ZERO)
     stage = 3 if situation.stage is None else situation.stage
-    found = crashes.cause_of(error, failure.stack, situation.traits, stage)
+    traits = situation.traits | (set() if situation.gathers else {crashes.NO_GATHERING})
+    found = crashes.cause_of(error, failure.stack, traits, stage)
     if branches.OUT_OF_STEP.search(error):
         found = branches.first_branch(plan, situation) or found
     of_waits = (each.cause_of(failure.waiting, situation.size) for each in (one_rank, part_order))

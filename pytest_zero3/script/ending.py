@@ -6,7 +6,7 @@ import re
 import signal
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any
 
 from pytest_zero3.errors import IMPORT_ERRORS, is_import_error
@@ -166,8 +166,9 @@ def _excuse(result: JobResult, kind: str, message: str) -> str | None:
 
 def _keeps_pace(record: RankRecord) -> bool:
     """Whether its last step was not much longer ago than the time between any two others."""
-    gaps = [later - earlier for earlier, later in pairwise(record.step_times)]
-    return bool(gaps) and record.beat_time - record.step_times[-1] <= 2 * max(gaps)
+    if record.step_time is None or not record.longest_step:
+        return False
+    return record.beat_time - record.step_time <= 2 * record.longest_step
 
 
 def _is_about_memory(kind: str, stack: Sequence[Sequence[Any]]) -> bool:

@@ -86,7 +86,9 @@ class Job:
                 if not self._output.show(record.rank, message["text"]):
                     record.output[record.phase, message["stream"]].write(message["text"])
             case "event" if message["event"]["kind"] == "step_ended":
-                record.step_times.append(now)
+                if record.step_time is not None:
+                    record.longest_step = max(record.longest_step, now - record.step_time)
+                record.step_time = now
             case "event":
                 record.events.append(message["event"])
             case "exited":

@@ -92,8 +92,9 @@ class RankRecord:
     warnings: list[Warned] = field(default_factory=list)
     #: What was adapted for a script, the engines that it built and the files that it wrote.
     events: list[Event] = field(default_factory=list)
-    #: When the controller heard that a script had ended a step.
-    step_times: list[float] = field(default_factory=list)
+    #: When the controller last heard that a script had ended a step, and the longest gap so far.
+    step_time: float | None = None
+    longest_step: float = 0.0
     #: The exception that ended a script.
     raised: Raised | None = None
     #: The latest heartbeat, and when it reached the controller.

@@ -59,6 +59,10 @@ def test_a_library_that_the_script_has_outgrown():
     [
         ("TypeError: PPOConfig.__init__() got an unexpected keyword argument 'a'", {"trl"}),
         ("TypeError: LoraConfig.__init__() got an unexpected keyword argument 'a'", {"peft"}),
+        (
+            "TypeError: Accelerator.__init__() got an unexpected keyword argument 'a'",
+            {"accelerate"},
+        ),
         ("Zero3Error: transformers 4.27.4 has no model type 'llama'; use", {"transformers"}),
         ("AttributeError: module trl has no attribute SFTConfig", {"trl"}),
         ("ImportError: Please install trl from source using: `pip install git+x`", {"trl"}),

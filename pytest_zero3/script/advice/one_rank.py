@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ast
-import linecache
 import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pytest_zero3.frames import is_users
+from pytest_zero3.frames import is_users, source_of
 
 Stack = Sequence[Sequence[Any]]
 
@@ -22,7 +21,7 @@ _ASKS_FOR_RANK = re.compile(
 def _guards(stack: Stack) -> Iterator[tuple[str, int, str]]:
     """Each test of the rank around a line of the script's, as its file, its line and its text."""
     for file, line, *_ in (frame for frame in stack if is_users(frame[0])):
-        for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+        for node in ast.walk(ast.parse(source_of(file))):
             if not isinstance(node, ast.If):
                 continue
             is_inside = node.body[0].lineno <= line <= (node.end_lineno or 0)

@@ -17,6 +17,7 @@ from typing import Any, TypeGuard
 from packaging.requirements import Requirement
 
 from pytest_zero3 import patching
+from pytest_zero3.frames import source_of
 from pytest_zero3.libraries import LIBRARIES
 from pytest_zero3.script.limits import FOR_A_GPU
 from pytest_zero3.script.rank import flash
@@ -80,7 +81,7 @@ def _may_swallow(node: ast.AST) -> TypeGuard[ast.Try | ast.With]:
 @cache
 def _tried_imports(file: str) -> set[int]:
     """The lines of the imports whose failure the file's own code handles."""
-    tree = ast.parse("".join(linecache.getlines(file)))
+    tree = ast.parse(source_of(file))
     guards = filter(_may_swallow, ast.walk(tree))
     inside = (node for guard in guards for step in guard.body for node in ast.walk(step))
     return {node.lineno for node in inside if isinstance(node, ast.Import | ast.ImportFrom)}

@@ -12,7 +12,7 @@ from numbers import Integral
 from typing import Any
 
 from pytest_zero3 import patching
-from pytest_zero3.script.data_forms import CLASS, ROWS, cell, is_column
+from pytest_zero3.script.data_forms import CLASS, CLASS_NAMES, ROWS, cell, is_column
 from pytest_zero3.script.rank import sounds
 from pytest_zero3.script.rank.journal import (
     called_by_script,
@@ -118,7 +118,7 @@ class _Features(dict[str, Any]):
         if not called_by_script():
             return super().__getitem__(column)
         if CLASS.fullmatch(column):
-            return datasets.ClassLabel(names=["no", "yes"])
+            return datasets.ClassLabel(names=[*CLASS_NAMES])
         if sounds.is_sound(self.get(column)):
             return datasets.Audio(sampling_rate=RATE)
         return self.get(column) or datasets.Value("string")

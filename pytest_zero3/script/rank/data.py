@@ -20,6 +20,7 @@ from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.frames import source_of
 from pytest_zero3.script.data_forms import (
     ANY,
     FEW_ROWS,
@@ -87,7 +88,7 @@ def _rewards_messages() -> bool:
 
 def _posted_text() -> str:
     """A reward is defined in the script, or named in its arguments."""
-    return "".join([*linecache.getlines(sys.argv[0]), *sys.argv])
+    return "".join([source_of(sys.argv[0]), *sys.argv])
 
 
 def _read_by_rewards() -> list[str]:
@@ -160,7 +161,7 @@ def cannot_be_had(error: Exception, names: list[str]) -> bool:
 def _has_other_source() -> bool:
     """Whether the script catches the error and loads its data anew, as after trying a cache."""
     file, number = script_line() or ("", 0)
-    tries = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    tries = ast.walk(ast.parse(source_of(file)))
     return any(
         each.lineno < number < handler.lineno and "load_dataset(" in ast.unparse(handler)
         for each in tries

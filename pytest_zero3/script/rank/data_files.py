@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_zero3 import patching
-from pytest_zero3.frames import is_users
+from pytest_zero3.frames import is_users, source_of
 from pytest_zero3.script.data_forms import ANY, ROWS, is_column, rows
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.rank import columns, data, images
@@ -52,7 +52,7 @@ def _empty(plan: Plan, posted: str, *, is_folder: bool) -> str:
         path.touch()
     else:
         path.mkdir()
-        source = "".join(linecache.getlines(plan.argv[0]))
+        source = source_of(plan.argv[0])
         (path / f"train{[*re.findall(r'[*]([.]jsonl?|[.]txt)', source), '.json'][0]}").touch()
     data.posted[str(path)] = posted
     return str(path)
@@ -70,7 +70,7 @@ def _rows_for_script(name: str) -> list[dict[str, Any]]:
     """Rows with each usual column that the script's code names."""
     files = {vars(each).get("__file__") for each in list(sys.modules.values()) if each}
     own = sorted(file for file in files if isinstance(file, str) and is_users(file))
-    keys = [key for file in own for line in linecache.getlines(file) for key in _KEY.findall(line)]
+    keys = [key for line in source_of(*own).splitlines(True) for key in _KEY.findall(line)]
     is_text = name.endswith(".txt")
     named = [] if is_text else [*filter(is_column, dict.fromkeys(keys))]
     note(f"{ROWS:,} made-up rows stand in for the data {data.posted_name(name)}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import linecache
 import re
 import sys
 import weakref
@@ -12,6 +11,7 @@ from functools import cache
 from typing import Any
 
 from pytest_zero3 import patching
+from pytest_zero3.frames import source_of
 from pytest_zero3.script.advice.situation import Line
 from pytest_zero3.script.rank.journal import called_straight_by_script, report, script_line
 from pytest_zero3.script.rank.lending import on_cpu
@@ -53,7 +53,7 @@ def _gathered_stretch(parameter: Any) -> Any:
 @cache
 def _is_for_good(line: Line | None) -> bool:
     """Whether a ``with`` statement is on this line, and makes no use of what it changes."""
-    tree = ast.parse("".join(linecache.getlines(line[0])) if line else "")
+    tree = ast.parse(source_of(line[0]) if line else "")
     blocks = (each for each in ast.walk(tree) if isinstance(each, ast.With))
     own = (each for each in blocks if line and each.lineno <= line[1] < each.body[0].lineno)
     return any(not _USES.search(ast.unparse(each)) for each in own)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import linecache
 import re
 import sys
 import tempfile
@@ -13,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from pytest_zero3.frames import source_of
 from pytest_zero3.script.data_forms import IMAGE_FORMS, Row
 from pytest_zero3.script.plan import USAGE_STATUS, Plan
 from pytest_zero3.script.rank.journal import note, tell
@@ -39,7 +39,7 @@ def choose(choice: str | None, usual: str, name: str, mixed: Sequence[str] = ())
     if any(map(_DATA.search, mixed)) and not _DATA.search(name):
         return choice or usual, 0
     # The data is often loaded before any model that would tell.
-    source = " ".join([*sys.argv, *linecache.getlines(sys.argv[0])])
+    source = " ".join([*sys.argv, source_of(sys.argv[0])])
     is_named = _COLUMN.search(source) or _NAMES.search(source) or (seeing and _DATA.search(name))
     is_likely = bool(is_named) or any(map(is_for_images, seeing))
     return choice or usual, int(is_likely and not choice and usual != "text")
@@ -92,7 +92,7 @@ def as_files(plan: Plan, rows: list[Row], every: int) -> list[Row]:
 
 def as_column(plan: Plan, data: Any, every: int) -> Any:
     """As trl takes them: a column of a ``Dataset``, and messages made of parts."""
-    used = _COLUMN.search("".join(linecache.getlines(sys.argv[0])))
+    used = _COLUMN.search(source_of(sys.argv[0]))
     datasets, name = sys.modules["datasets"], used[1] if used else "images"
     _announce(plan, every)
     image, rows = {"bytes": png(), "path": None}, data.to_list()

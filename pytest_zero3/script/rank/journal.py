@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import os
 import sys
 import traceback
@@ -11,7 +10,7 @@ from dataclasses import asdict
 from types import FrameType
 from typing import Any, Literal
 
-from pytest_zero3.frames import is_users
+from pytest_zero3.frames import is_users, source_of
 from pytest_zero3.libraries import LIBRARIES
 from pytest_zero3.weights.findings import Finding
 from pytest_zero3.world.messages import Action, Event, Milestone
@@ -116,8 +115,7 @@ def script_line() -> tuple[str, int] | None:
 
 def script_source() -> str:
     """The code of each of the user's files that is running."""
-    files = dict.fromkeys(frame.f_code.co_filename for _, frame in callers())
-    return "".join(line for file in filter(is_projects, files) for line in linecache.getlines(file))
+    return source_of(*filter(is_projects, (frame.f_code.co_filename for _, frame in callers())))
 
 
 def report(

@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.frameworks import engines
-from pytest_zero3.script.advice.crashes import LIGHTNING_INIT, MERGE_FIX, NO_GATHERING
+from pytest_zero3.script.advice.crashes import LIGHTNING_INIT, MERGE_FIX
 from pytest_zero3.script.advice.engine_causes import EVALUATED_FIRST
 from pytest_zero3.script.advice.known import FROZEN, UNOPTIMIZED
 from pytest_zero3.script.advice.set_up_causes import PARTITIONED_BELOW_3
@@ -56,8 +56,6 @@ def install(models: Models) -> None:
         builders = {package for package, _ in callers()}
         whereabouts.note_engine(engine, builders)
         stage, size, partitioned = engines.inspect(engine)
-        if stage == 3 and not engine.zero_gather_16bit_weights_on_model_save():
-            mark(NO_GATHERING)
         if partitioned and stage < 3:
             mark(PARTITIONED_BELOW_3)
         tell(

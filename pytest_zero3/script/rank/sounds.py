@@ -5,14 +5,14 @@ Its sounds are decoded already, so no package for audio files is needed.
 
 from __future__ import annotations
 
-import linecache
 import re
 import sys
 from typing import Any
 
 import numpy
 
-from pytest_zero3.script.data_forms import cell
+from pytest_zero3.frames import source_of
+from pytest_zero3.script.data_forms import CLASS_NAMES, cell
 from pytest_zero3.script.plan import MADE_UP
 from pytest_zero3.script.rank.journal import mark, note
 from pytest_zero3.tiny.speech import RATE
@@ -24,7 +24,7 @@ _OPTION = re.compile(r"--(audio|text|label)_column(?:_name)?[= ](\w+)")
 
 
 def is_in_use() -> bool:
-    return bool(_SOURCE.search("".join(linecache.getlines(sys.argv[0]))))
+    return bool(_SOURCE.search(source_of(sys.argv[0])))
 
 
 def is_sound(feature: object) -> bool:
@@ -52,5 +52,5 @@ def table(name: str) -> Any:
     datasets = sys.modules["datasets"]
     data = datasets.Dataset.from_dict(values)
     for column in (column for column, kind in kinds.items() if kind == "label"):
-        data = data.cast_column(column, datasets.ClassLabel(names=["no", "yes"]))
+        data = data.cast_column(column, datasets.ClassLabel(names=[*CLASS_NAMES]))
     return data

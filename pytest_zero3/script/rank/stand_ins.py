@@ -6,7 +6,6 @@ Its type is the one given to ``--model``, or else the one that its name or the s
 from __future__ import annotations
 
 import json
-import linecache
 import os
 import re
 import sys
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_zero3 import patching
+from pytest_zero3.frames import source_of
 from pytest_zero3.script.plan import TEXT_ALONE, WITHOUT_EXPERTS, WITHOUT_OWN_CODE, Plan
 from pytest_zero3.script.rank import images, real_sizes, token_ids
 from pytest_zero3.script.rank.journal import (
@@ -112,8 +112,7 @@ def _usual_type(plan: Plan, types: Collection[str]) -> str | None:
     """That of another model of the run, as a reference model or a tokenizer lies apart from it."""
     given = (each for each in plan.models.values() if not pipeline_of(each))
     others = [*given, *(each.config.model_type for each in _made.values())]
-    files = dict.fromkeys(f.f_code.co_filename for _, f in callers("transformers", "peft"))
-    source = "".join(line for file in files for line in linecache.getlines(file))
+    source = source_of(*(f.f_code.co_filename for _, f in callers("transformers", "peft")))
     return others[0] if others else type_loaded_by(source, types)
 
 
@@ -216,7 +215,7 @@ def text_encoder(plan: Plan, name: str, encoder: Encoder) -> str:
 
 def _calling_source() -> str:
     line = script_line()
-    return "".join(linecache.getlines(line[0])) if line else ""
+    return source_of(line[0]) if line else ""
 
 
 def _demanded_size() -> int:

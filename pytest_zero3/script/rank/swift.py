@@ -5,7 +5,6 @@ It would fetch all of a model's weights before transformers sees the name, and f
 
 from __future__ import annotations
 
-import linecache
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -13,6 +12,7 @@ from importlib import import_module
 
 from pytest_zero3 import libraries
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.frames import source_of
 from pytest_zero3.script.data_forms import ANY, Row, cell, rows
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.rank import data, images, peft, resuming, stand_ins
@@ -41,7 +41,7 @@ def is_started_by(plan: Plan) -> bool:
 
 def _command_of(script: str) -> str | None:
     """Its examples have scripts that only call a command's function, which reads the options."""
-    found = _ENTRY.search(script) or _CALL.search("".join(linecache.getlines(script)))
+    found = _ENTRY.search(script) or _CALL.search(source_of(script))
     return found[1] if found else None
 
 
