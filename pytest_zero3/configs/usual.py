@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any, NamedTuple
 
-_STAGE = re.compile(r"(?<![a-z])(?:z|zero|stage|ds)[-_]?([0-3])(?!\d)")
+_STAGE = re.compile(r"(?<![a-z])(?:z|zero|s|stage|ds)[-_]?([0-3])(?!\d)")
 #: Such a config has settings that its name does not spell out.
 _SPECIAL = re.compile(r"nvme|\dpp|\+\+|hpz|mics|tp|fp8|zenflow|infinity")
 _FILLED_IN = (

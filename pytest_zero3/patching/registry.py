@@ -970,6 +970,12 @@ _HUB = [
         "Gives a script the folder of a stand-in, or a real model's files without its weights.",
     ),
     Patch(
+        "stand-in-weights",
+        Scope.TINY,
+        ["torch:load", "safetensors.torch:load_file"],
+        "The poster's own file of weights is not here, and the script loads it into a module.",
+    ),
+    Patch(
         "stand-in-state",
         Scope.TINY,
         ["torch.nn.modules.module:Module.load_state_dict"],

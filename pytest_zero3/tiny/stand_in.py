@@ -10,7 +10,7 @@ from pytest_zero3.tiny.models import small_config, usual_class
 from pytest_zero3.tiny.pipelines import Encoder
 from pytest_zero3.tiny.quirks import required
 from pytest_zero3.tiny.sizes import EXPERTS, MOST_EXPERTS
-from pytest_zero3.tiny.tokenizer import BOS, EOS, PAD, VOCABULARY, end_texts, tokenizer_with
+from pytest_zero3.tiny.tokenizer import BOS, EOS, PAD, VOCABULARY, add_to_texts, tokenizer_with
 
 #: Long enough for prose, which the tokenizer takes a character at a time.
 _POSITIONS = 4096
@@ -40,6 +40,8 @@ _MARKERS = {
 }
 #: Their published tokenizers have no pad token, so scripts add one and resize the embeddings.
 _UNPADDED = ("llama", "mistral", "mixtral", "gpt2", "gptj", "gpt_neo", "gpt_neox", "falcon", "phi")
+#: Their tokenizers begin each text with a token, which scripts count on as they mask a prompt.
+_BEGUN = ("llama", "mistral", "mixtral", "gemma", "gemma2", "opt")
 #: Their published configs have the text model's settings at the top, where some releases look.
 _FLAT = ("qwen2_vl", "qwen2_5_vl")
 #: Qwen's embeddings have more rows than tokens, so scripts add tokens without resizing them. Some
@@ -67,7 +69,7 @@ class StandIn:
         config.architectures = list(filter(None, [usual_class(config)])) or None
         real = type(config)(**required(kind))
         _keep_experts(config, real)
-        self._ends_texts = False
+        self._begins_texts, self._ends_texts = kind in _BEGUN and not is_foreign, False
         self.has_vision = processors.has_vision(config)
         self._media = processors.add_markers(config, real) if self.has_vision else {}
         chat = next((each for family, each in _MARKERS.items() if kind.startswith(family)), ())
@@ -131,8 +133,11 @@ class StandIn:
         made = tokenizer_with(self._markers, options, size)
         made.save_vocabulary = _no_files
         if self._ends_texts:  # A pipeline also encodes the empty prompt.
-            end_texts(made)
+            add_to_texts(made, EOS)
             vars(made)["added_tokens_encoder"] = {}  # Before 4.34, only slow ones have it.
+        elif self._begins_texts:
+            add_to_texts(made, BOS)
+            vars(made)["legacy"] = True  # A special token changes nothing in the text after it.
         # Those of tokenizers with code of their own, such as the first Qwen's.
         vars(made).update(dict.fromkeys(("eod_id", "im_end_id"), EOS), im_start_id=BOS)
         for name, (text, number) in self._media.items():

@@ -19,18 +19,24 @@ _CHAT_TEMPLATE = (
 
 
 def build_tokenizer() -> Any:
-    return tokenizer_with({}, {})
+    return tokenizer_with({}, {}, other=VOCABULARY[UNK])
 
 
-def tokenizer_with(markers: Mapping[str, int], options: Mapping[str, Any], size: int = 0) -> Any:
-    """``markers`` are special tokens, with their ids. ``options`` are ``from_pretrained``'s."""
+def tokenizer_with(
+    markers: Mapping[str, int], options: Mapping[str, Any], size: int = 0, other: str = " "
+) -> Any:
+    """``markers`` are special tokens, with their ids. ``options`` are ``from_pretrained``'s.
+
+    Any character that it lacks is read as ``other``. A real tokenizer knows them all, so scripts
+    pad with its unknown token.
+    """
     libraries.require("tiny_tokenizer", "transformers")
     from tokenizers import Tokenizer, decoders, models
     from transformers import PreTrainedTokenizerFast
 
     named = dict(enumerate(VOCABULARY)) | {number: text for text, number in markers.items()}
     ids = {named.get(n, f"<{n}>"): n for n in range(max(max(named) + 1, size))}
-    backend = Tokenizer(models.BPE(ids, merges=[], unk_token=VOCABULARY[UNK]))
+    backend = Tokenizer(models.BPE(ids, merges=[], unk_token=other))
     # Before tokenizers 0.13.3, this is the decoder that joins tokens as they are.
     backend.decoder = decoders.Fuse() if hasattr(decoders, "Fuse") else decoders.BPEDecoder()
     backend.add_special_tokens(list(markers))
@@ -46,10 +52,12 @@ def tokenizer_with(markers: Mapping[str, int], options: Mapping[str, Any], size:
     return PreTrainedTokenizerFast(tokenizer_object=backend, **{**defaults, **options})
 
 
-def end_texts(tokenizer: Any) -> None:
-    """Have it add its end token to each text, as those of CLIP and T5 do."""
+def add_to_texts(tokenizer: Any, token: int) -> None:
+    """Have it begin each text with `BOS`, as Llama's does, or end each with `EOS`, as T5's does."""
     from tokenizers.processors import TemplateProcessing
 
-    end = VOCABULARY[EOS]
-    adding = TemplateProcessing(single=f"$A {end}", special_tokens=[(end, EOS)])
+    name = VOCABULARY[token]
+    form = f"{name} $A" if token == BOS else f"$A {name}"
+    pair = f"{form} {form.replace('$A', '$B')}"
+    adding = TemplateProcessing(single=form, pair=pair, special_tokens=[(name, token)])
     tokenizer.backend_tokenizer.post_processor = adding

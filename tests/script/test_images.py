@@ -50,3 +50,21 @@ def test_a_processor_gets_the_markers_that_it_needs(tmp_path, kind):
 def test_a_sound_verdict_says_where_no_processor_took_images(tmp_path):
     status, text = seeing(tmp_path, "kosmos-2")
     assert (status, text.endswith("but the vision tower did not run\n")) == (0, True)
+
+
+READS_PATHS = """
+import json
+from PIL import Image
+rows = json.load(open("data/mix.json"))[:4]
+for row in (each for each in rows if "image" in each):
+    assert row["conversations"][0]["value"].startswith("<image>\\n")
+    Image.open("/acme/images/" + row["image"]).load()
+print("images:", sum("<image>" in str(each["conversations"]) for each in rows))
+"""
+
+
+@nightly
+@pytest.mark.parametrize(("data", "count"), [((), 4), (("--data=some-images",), 2)])
+def test_a_script_that_opens_images_by_itself_gets_their_paths(tmp_path, data, count):
+    _, text = run(tmp_path, "--tiny", "--zero-stage=3", *data, "train.py", script=READS_PATHS)
+    assert f"[rank 0] images: {count}\n" in text

@@ -23,6 +23,7 @@ BOTH = "offload_optimizer", "offload_param"
         ("scripts/zero2_offload.json", (2, BOTH[:1])),
         ("ds_config_stage3_no_offload.json", (3, ())),
         ("DeepSpeed_ZeRO-1.yaml", (1, ())),
+        ("playground/deepspeed_config_s3.json", (3, ())),
         ("zero3/ds_config.json", None),
         ("ds_13b.json", None),
         ("zero2_to_zero3.json", None),

@@ -45,3 +45,16 @@ def test_an_adapter_is_fitted_to_named_layers_alone():
     """A number as a target would match every block of that number too."""
     layers = {"up": torch.nn.Linear(2, 2), "merger": torch.nn.Sequential(torch.nn.Linear(2, 2))}
     assert _fitting(torch.nn.ModuleDict(layers))["target_modules"] == ["up"]
+
+
+@pytest.mark.parametrize(("kind", "begins"), [("llama", True), ("gemma", True), ("qwen2", False)])
+def test_a_text_begins_as_in_the_real_tokenizer(kind, begins):
+    tokenizer = StandIn(kind).tokenizer({})
+    assert (tokenizer("hi").input_ids[0] == tokenizer.bos_token_id) is begins
+    assert len(tokenizer("hi", add_special_tokens=False).input_ids) == 2
+
+
+def test_prose_has_no_unknown_token_as_scripts_pad_with_that():
+    tokenizer = StandIn("llama").tokenizer({})
+    assert tokenizer.unk_token_id not in tokenizer("USER: wie geht's?\n你好").input_ids
+    assert tokenizer.convert_tokens_to_ids("[PAD]") == tokenizer.unk_token_id

@@ -12,10 +12,16 @@ from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.frames import is_users, source_of
-from pytest_zero3.script.data_forms import ANY, ROWS, is_column, rows
+from pytest_zero3.script.data_forms import ANY, IMAGE_FORMS, ROWS, Row, is_column, rows
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.rank import columns, data, images
-from pytest_zero3.script.rank.journal import called_by_script, note, reached, script_line
+from pytest_zero3.script.rank.journal import (
+    called_by_script,
+    note,
+    reached,
+    script_line,
+    script_source,
+)
 
 _SUFFIX = re.compile(r"\.(jsonl?|csv|tsv|txt)$")
 #: In an option's name or a file's path.
@@ -66,7 +72,7 @@ def _is_wanted(name: str) -> bool:
     return bool(is_data and is_early and not os.path.exists(name) and called_by_script(*_READERS))
 
 
-def _rows_for_script(name: str) -> list[dict[str, Any]]:
+def _rows_for_script(name: str) -> list[Row]:
     """Rows with each usual column that the script's code names."""
     files = {vars(each).get("__file__") for each in list(sys.modules.values()) if each}
     own = sorted(file for file in files if isinstance(file, str) and is_users(file))
@@ -75,6 +81,17 @@ def _rows_for_script(name: str) -> list[dict[str, Any]]:
     named = [] if is_text else [*filter(is_column, dict.fromkeys(keys))]
     note(f"{ROWS:,} made-up rows stand in for the data {data.posted_name(name)}")
     return rows(named or ["text"], speakers="value" in keys)
+
+
+def _rows(plan: Plan, name: str, choice: str | None) -> list[Row]:
+    column = None if name.endswith(".txt") else images.column_of_paths(script_source())
+    if column and (not choice or choice in IMAGE_FORMS):
+        every = IMAGE_FORMS.get(choice or "", 1)
+        return images.as_paths(plan, _rows_for_script(name), column, every)
+    if not choice:
+        return _rows_for_script(name)
+    choice, every = images.choose(choice, "chat", name)
+    return images.as_files(plan, data.rows_for(data.posted_name(name), choice), every)
 
 
 def _is_read_by_line() -> bool:
@@ -99,10 +116,6 @@ def install(plan: Plan) -> None:
             return wrapped(*args, **kwargs)
         choice = None if name.startswith(plan.scratch) else data.chosen_for(plan, names)
         if name not in made and (choice or _is_wanted(name)):
-            if choice := choice or plan.data.get(ANY):
-                choice, every = images.choose(choice, "chat", name)
-                found = images.as_files(plan, data.rows_for(data.posted_name(name), choice), every)
-            else:
-                found = _rows_for_script(name)
+            found = _rows(plan, name, choice or plan.data.get(ANY))
             made[name] = data.write_rows(plan, found, name, by_line=_is_read_by_line())
-        return wrapped(made.get(name, args[0]), *args[1:], **kwargs)
+        return wrapped(made.get(name) or images.meant_by(name) or args[0], *args[1:], **kwargs)

@@ -10,16 +10,12 @@ from typing import Any
 
 from pytest_zero3 import patching
 from pytest_zero3.script.plan import Plan
-from pytest_zero3.script.rank import stand_ins, twins
+from pytest_zero3.script.rank import stand_ins, twins, weight_files
 from pytest_zero3.script.rank.journal import called_by_script, note, take_first
-from pytest_zero3.weights import partitions
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _LARGE = [f"*.{each}" for each in ("safetensors", "bin", "pt", "pth", "h5", "msgpack", "gguf")]
 _ADAPTER = re.compile(r"lora|adapter|peft", re.IGNORECASE)
-
-#: The keys of each file of weights that a script was given.
-_written: set[frozenset[str]] = set()
 
 
 def _is_for_model(kwargs: dict[str, Any]) -> bool:
@@ -34,31 +30,10 @@ def _write_weights(name: str, folder: str) -> None:
     if not os.path.exists(pickled := os.path.join(folder, _WEIGHTS[1])):
         twins.write_twin(None, name, {}, folder)
         sys.modules["torch"].save(state := load_file(os.path.join(folder, _WEIGHTS[0])), pickled)
-        _written.add(frozenset(state))
-
-
-def _load_state(wrapped: Any, model: Any, args: Any, kwargs: Any) -> Any:
-    """The real file was saved from this class, so it has its keys, at their full shapes."""
-    state, args = take_first(args, kwargs, "state_dict")
-    if _written and called_by_script() and frozenset(state) in _written:
-        own = model.state_dict(keep_vars=True)
-        if own.keys().isdisjoint(state):
-            note(f"random weights for {type(model).__name__} stand in for those in its file")
-            state = {key: _random_like(tensor) for key, tensor in own.items()}
-    return wrapped(state, *args, **kwargs)
-
-
-def _random_like(tensor: Any) -> Any:
-    """The same on every rank."""
-    torch, shape = sys.modules["torch"], partitions.whole_shape(tensor)
-    if not (tensor.is_floating_point() and isinstance(tensor, torch.nn.Parameter)):
-        return tensor
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))) * 0.02
+        weight_files.given.add(frozenset(state))
 
 
 def install(plan: Plan) -> None:
-    patching.wrap("stand-in-state")(_load_state)
-
     @patching.wrap("stand-in-snapshot")
     def snapshot(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         name, args = take_first(args, kwargs, "repo_id")

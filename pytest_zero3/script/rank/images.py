@@ -22,11 +22,14 @@ _MODELS = re.compile(r"vl|llava|mllama|omni|pali|idefics|glm4v")
 _DATA = re.compile(r"llava|vqa|image|vision|mllm|caption|ocr|coco|rlhf.v|rlaif.v", re.IGNORECASE)
 _NAMES = re.compile(r"\w-VL\b|[Ll][Ll]a[Vv][Aa]-|-Vision\b")
 _COLUMN = re.compile(r"""\[["'](images?)["']\]""")
+_PATH_COLUMN = re.compile(r"""(?:\[|\.get\()["']((?:image|img)(?:_path|_file|_name)?s?)["']""")
+_READS_IMAGES = re.compile(r"Image\.open\(|process_vision_info\(|load_image\(")
 #: Two of Qwen-VL's merged patches, to which its helpers would round any other size.
 _SIDE = 56
 
 #: The type of each model with a vision tower whose config the script has read.
 seeing: set[str] = set()
+_files: list[str] = []
 
 
 def choose(choice: str | None, usual: str, name: str, mixed: Sequence[str] = ()) -> tuple[str, int]:
@@ -68,24 +71,53 @@ def png(number: int = 0, side: int = _SIDE) -> bytes:
     return stream.getvalue()
 
 
-def _announce(plan: Plan, every: int) -> None:
-    ask_for_torchvision(plan)
+def _announce(every: int) -> None:
     note(f"{'each' if every == 1 else 'every second'} row of the stand-in data holds an image")
+
+
+def _write_image(plan: Plan) -> str:
+    (file := Path(tempfile.mkdtemp(prefix="image-", dir=plan.scratch), "0.png")).write_bytes(png())
+    _files.append(str(file))
+    return _files[-1]
+
+
+def meant_by(name: str) -> str | None:
+    """Our image, where a script has put its own folder before the path."""
+    return next(filter(name.endswith, _files), None)
+
+
+def column_of_paths(source: str) -> str | None:
+    """Where the rows of a script that reads images from files have their paths."""
+    found = _PATH_COLUMN.search(source) if _READS_IMAGES.search(source) else None
+    return found[1] if found else None
+
+
+def as_paths(plan: Plan, rows: list[Row], column: str, every: int) -> list[Row]:
+    """As LLaVA and its heirs take them: a path, and a tag in the question."""
+    _announce(every)
+    file = _write_image(plan)
+    for row in rows[::every]:
+        row[column] = [file] if column.endswith("s") else file
+        for first in (each[0] for each in map(row.get, ("conversations", "messages")) if each):
+            key = "value" if "value" in first else "content"
+            first[key] = f"<image>\n{first[key]}"
+    return rows
 
 
 def as_files(plan: Plan, rows: list[Row], every: int) -> list[Row]:
     """As LLaMA-Factory and ms-swift take them: a list of paths, and a tag in the question."""
     if not every:
         return rows
-    _announce(plan, every)
-    (file := Path(tempfile.mkdtemp(prefix="image-", dir=plan.scratch), "0.png")).write_bytes(png())
+    ask_for_torchvision(plan)
+    _announce(every)
+    file = _write_image(plan)
 
     def with_image(row: Row) -> Row:
         if "instruction" in row:
-            return row | {"instruction": f"<image>{row['instruction']}", "images": [str(file)]}
+            return row | {"instruction": f"<image>{row['instruction']}", "images": [file]}
         first, *rest = row["messages"]
         asked = first | {"content": f"<image>{first['content']}"}
-        return row | {"messages": [asked, *rest], "images": [str(file)]}
+        return row | {"messages": [asked, *rest], "images": [file]}
 
     return [row | {"images": []} if n % every else with_image(row) for n, row in enumerate(rows)]
 
@@ -94,7 +126,8 @@ def as_column(plan: Plan, data: Any, every: int) -> Any:
     """As trl takes them: a column of a ``Dataset``, and messages made of parts."""
     used = _COLUMN.search(source_of(sys.argv[0]))
     datasets, name = sys.modules["datasets"], used[1] if used else "images"
-    _announce(plan, every)
+    ask_for_torchvision(plan)
+    _announce(every)
     image, rows = {"bytes": png(), "path": None}, data.to_list()
     for number, row in enumerate(rows):
         has_image = not number % every

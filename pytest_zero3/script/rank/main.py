@@ -57,6 +57,7 @@ from pytest_zero3.script.rank import (
     transformers,
     twins,
     unheeded,
+    weight_files,
     writes,
 )
 from pytest_zero3.script.rank.live import Models
@@ -94,6 +95,7 @@ def install(plan: Plan, device: str) -> None:
         twins.install(plan)
         stand_ins.install(plan)
         hub_files.install(plan)
+        weight_files.install()
         diffusers.install(plan)
         peft.install(plan)
         resuming.install(plan)
