@@ -407,6 +407,12 @@ _TORCH = [
         "Notes which line wrote which file. These write in native code, unseen by audit hooks.",
     ),
     Patch(
+        "watch-conversions",
+        Scope.SCRIPT,
+        ["deepspeed.utils.zero_to_fp32:get_fp32_state_dict_from_zero_checkpoint"],
+        "What a script saves next may be the weights of an earlier checkpoint.",
+    ),
+    Patch(
         "watch-looks",
         Scope.SCRIPT,
         _in(

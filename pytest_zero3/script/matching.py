@@ -39,11 +39,17 @@ class Truth:
 
 
 def truths(
-    found: Checkpoint, saved: Weights, models: list[LiveModel], *, is_one_of_each: bool = False
+    found: Checkpoint,
+    saved: Weights,
+    models: list[LiveModel],
+    *,
+    is_one_of_each: bool = False,
+    is_export: bool = False,
 ) -> list[Truth]:
     """All that these weights may rightly equal, the likeliest first.
 
-    ``is_one_of_each`` says that other ranks wrote files of their own at the same line.
+    ``is_one_of_each`` says that other ranks wrote files of their own at the same line, and
+    ``is_export`` that these were converted from rank files.
     """
     order = ("saver", "trained", "other")
     views = ("filed",) if found.is_raw else ("own", "whole") if is_one_of_each else ("whole",)
@@ -53,7 +59,7 @@ def truths(
         return list(_of_pipeline(saved, ranked))
     if found.is_raw:
         ranked = [model for model in ranked if model.role == "saver"] or ranked
-    return [truth for model in ranked for truth in _of_model(found, saved, model)]
+    return [truth for model in ranked for truth in _of_model(found, saved, model, is_export)]
 
 
 def _of_pipeline(saved: Weights, models: list[LiveModel]) -> Iterator[Truth]:
@@ -73,7 +79,9 @@ def _of_pipeline(saved: Weights, models: list[LiveModel]) -> Iterator[Truth]:
     yield Truth(first, weights, known, sources={name: each.source for name, each in live.items()})
 
 
-def _of_model(found: Checkpoint, saved: Weights, model: LiveModel) -> Iterator[Truth]:
+def _of_model(
+    found: Checkpoint, saved: Weights, model: LiveModel, is_export: bool
+) -> Iterator[Truth]:
     names = list(model.manifest.adapters)
     if found.is_adapter:
         for name in [found.folder.name] if found.folder.name in names else names:
@@ -86,7 +94,8 @@ def _of_model(found: Checkpoint, saved: Weights, model: LiveModel) -> Iterator[T
         whole, known = _prefixed(whole, known, common_prefix(saved, whole))
     is_own_save = model.role == "saver" and found.is_standard
     if is_own_save or _fits(saved, whole):
-        yield Truth(model, replace(whole, optional=_optional(found, saved, model, whole)), known)
+        optional = _optional(found, saved, model, whole, is_export)
+        yield Truth(model, replace(whole, optional=optional), known)
         return
     for name in names:
         if (adapter := model.adapter(name)) and _fits(saved, adapter[0]):
@@ -111,13 +120,13 @@ def _prefixed(whole: Weights, known: set[str], prefix: str) -> tuple[Weights, se
 
 
 def _optional(
-    found: Checkpoint, saved: Weights, model: LiveModel, whole: Weights
+    found: Checkpoint, saved: Weights, model: LiveModel, whole: Weights, is_export: bool
 ) -> frozenset[str]:
-    manifest = model.manifest
-    absent = {key for key in whole if not any(k in saved for k in whole.ties.get(key, [key]))}
+    manifest, held = model.manifest, set(map(without_wrappers, saved))
+    absent = {k for k in whole if held.isdisjoint(map(without_wrappers, whole.ties.get(k, [k])))}
     # A part saved on purpose, under a name of its own, is held only to what it has.
-    unasked = absent.difference(model.elsewhere)
-    if not found.is_standard and any(not key.endswith(manifest.buffers) for key in unasked):
+    is_part = any(not key.endswith(manifest.buffers) for key in absent.difference(model.elsewhere))
+    if is_part and not (found.is_standard or is_export):
         return frozenset(whole)
     if found.is_raw:
         return frozenset(model.excluded)

@@ -46,6 +46,8 @@ class LiveModel:
     scheme: str | None = None
     #: For each key of a parameter that ZeRO-3 manages, whether it stays whole between steps.
     persists: dict[str, bool] = field(default_factory=dict)
+    #: The keys that take no gradient.
+    frozen: list[str] = field(default_factory=list)
 
     @cached_property
     def _stored(self) -> dict[str, Any]:

@@ -47,6 +47,10 @@ class Write:
     origin: tuple[str, int] | None = None
     #: How many times its rank had called an engine's ``step``.
     steps: int | None = None
+    #: Whether a converter of rank files was told to leave out frozen parameters.
+    excludes_frozen: bool = False
+    #: Whether its rank has made a state dict of rank files since the last step, so it may be that.
+    may_be_converted: bool = False
 
 
 @dataclass(frozen=True)

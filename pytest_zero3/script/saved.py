@@ -82,7 +82,11 @@ def check_saved(writes: Writes, situation: Situation) -> list[SavedWeights]:
         moments = [each.write.moment] if each.write else []
         if each.write and each.write.source == "ranks":
             moments = raw[::-1]
+        elif each.write and each.write.may_be_converted and not each.found.is_raw:
+            moments += raw[::-1]
         models = [model for file in moments if file for model in read(file)]
+        if each.write and each.write.excludes_frozen:
+            models = [replace(model, excluded=model.frozen) for model in models]
         if result := _check(each, models, is_one_of_each=_is_one_of_each(each, sets)):
             judged.append(result)
     judged = _without_drafts(judged)
@@ -213,9 +217,11 @@ def _conclude(judged: _Judged, situation: Situation, rank_0_is_whole: bool) -> S
 def _check(written: Written, models: list[LiveModel], *, is_one_of_each: bool) -> _Judged | None:
     """None for a file that holds no weights."""
     found, saved = written.found, None
+    is_export = bool(written.write and written.write.source == "ranks")
     try:
         saved = found.read()
-        candidates = truths(found, saved, models, is_one_of_each=is_one_of_each) if saved else []
+        how = {"is_one_of_each": is_one_of_each, "is_export": is_export}
+        candidates = truths(found, saved, models, **how) if saved else []
     except (Damaged, NotWeights, Zero3Error):  # The checker reports it.
         candidates = []
     results = []

@@ -257,6 +257,7 @@ class Models:
             is_unmoved=self.has_stepped and is_untrained,
             values=file,
             gap=gap,
+            frozen=frozen,
             persists={
                 key: not partitions.is_released_between_steps(each)
                 for key, each in model.named_parameters(remove_duplicate=False)

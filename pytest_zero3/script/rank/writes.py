@@ -31,6 +31,8 @@ _WRITERS = re.compile(r"-packages/(torch|safetensors)/")
 _CACHING = ("huggingface_hub.file_download", "torch.hub", "datasets.", "triton.")
 _REMOVE_DUMMIES = ("remove_dummy_checkpoint", "save_model")
 _CONVERTER = "zero_to_fp32"
+_LIGHTNINGS_CONVERTER = "convert_zero_checkpoint_to_fp32_state_dict"
+_WITHOUT_FROZEN = "exclude_frozen_parameters"
 #: For each audit event, what it does and where its paths are: the places of the argument with the
 #: name, and of the one with the descriptor that the name is relative to.
 _EVENTS: dict[str, tuple[str, list[tuple[int, int | None]]]] = {
@@ -102,6 +104,7 @@ class Watch:
         self._ends_at_save = plan.ends_at_save
         self._log, self._rank = SaveLog(plan.scratch), int(os.environ["RANK"])
         self._thread = threading.local()
+        self._converted_at: int | None = None
 
     @contextlib.contextmanager
     def _unwatched(self) -> Iterator[None]:
@@ -167,12 +170,15 @@ class Watch:
         names = [each.f_code.co_name for each in frames if not is_projects(each.f_code.co_filename)]
         if "shutil" in modules:
             return Write(self._rank, script_line(), "copy")
-        if any(name.endswith(_CONVERTER) for name in modules):
-            return Write(self._rank, script_line(), "ranks", None, names, in_turn)
+        if _LIGHTNINGS_CONVERTER in names or any(name.endswith(_CONVERTER) for name in modules):
+            write = Write(self._rank, script_line(), "ranks", None, names, in_turn)
+            excludes = any(each.f_locals.get(_WITHOUT_FROZEN) is True for each in frames)
+            return replace(write, excludes_frozen=excludes)
         depth = next((n for n, f in enumerate(frames) if is_projects(f.f_code.co_filename)), None)
         moment, origin = self._models.capture(), _origin(frames[:depth])
         write = Write(self._rank, script_line(), "live", moment, names, in_turn, depth, origin)
-        return replace(write, steps=self._models.steps)
+        steps = self._models.steps
+        return replace(write, steps=steps, may_be_converted=self._converted_at == steps)
 
     def _enter(self, path: Path, write: Write | None) -> None:
         if write:
@@ -190,6 +196,7 @@ class Watch:
             words += words[-1].split()
         converts = any(_CONVERTER in word for word in words)
         write = Write(self._rank, script_line(), "ranks" if converts else "copy")
+        write = replace(write, excludes_frozen=f"--{_WITHOUT_FROZEN}" in words)
         removes = any(os.path.basename(word) in ("rm", "mv") for word in words)
         with self._log.held() as log:
             for path in (Path(os.path.abspath(word.rpartition("=")[2])) for word in words if word):
@@ -219,6 +226,10 @@ class Watch:
                         log.wrote(path, write)
                 return wrapped(*args, **kwargs)
 
+    def convert(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        self._converted_at = self._models.steps
+        return wrapped(*args, **kwargs)
+
     def export(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         """Wraps ``save_16bit_model``, which says only by its result that it wrote nothing."""
         if (result := wrapped(*args, **kwargs)) is False:
@@ -233,6 +244,7 @@ class Watch:
 
 def install(plan: Plan, models: Models) -> None:
     watch = Watch(plan, models)
+    patching.wrap("watch-conversions")(watch.convert)
     patching.edit("watch-files")(lambda *_: sys.addaudithook(watch.audit))
     patching.wrap("watch-saves")(watch.save)
     patching.wrap("watch-exports")(watch.export)
