@@ -472,6 +472,12 @@ _TORCH = [
         "For a report from before torch 2.10, a scheduler may count groups that DeepSpeed dropped.",
     ),
     Patch(
+        "dynamo-before-init",
+        Scope.SCRIPT,
+        [f"{_PARTITIONING}:Init.__enter__"],
+        "For a report from before torch 2.13, the first optimizer may be built inside `zero.Init`.",
+    ),
+    Patch(
         "eager-helpers",
         Scope.CPU_SCRIPT,
         ["torch:compile"],

@@ -60,8 +60,16 @@ def loads_any_class(stack: Stack) -> bool:
 
 def has_lenient_scheduler(stack: Stack) -> bool:
     """Whether a report's torch did not yet hold a scheduler to its optimizer's groups."""
-    is_report = bool(stack.reported_date or stack.reported)
-    return is_report and _was_before(stack, "torch", "2.10", datetime.date(2026, 1, 21))
+    return _is_report(stack) and _was_before(stack, "torch", "2.10", datetime.date(2026, 1, 21))
+
+
+def imports_dynamo_anywhere(stack: Stack) -> bool:
+    """Whether a report's torch could still import Dynamo inside ``zero.Init``."""
+    return _is_report(stack) and _was_before(stack, "torch", "2.13", datetime.date(2026, 7, 8))
+
+
+def _is_report(stack: Stack) -> bool:
+    return bool(stack.reported_date or stack.reported)
 
 
 def _was_before(stack: Stack, name: str, release: str, release_day: datetime.date) -> bool:

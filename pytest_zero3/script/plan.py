@@ -81,6 +81,8 @@ class Plan:
     loads_any_class: bool = False
     #: Whether that torch let a scheduler have more groups than its optimizer.
     has_lenient_scheduler: bool = False
+    #: Whether it could import Dynamo inside ``zero.Init``, as its optimizers do when first built.
+    imports_dynamo_anywhere: bool = False
     #: A checkpoint that an earlier run made, to stand in for the one that the script resumes from.
     checkpoint: str | None = None
     #: The names of the script's optional settings that this run leaves at their defaults,

@@ -216,6 +216,7 @@ def _planned(launcher: Launcher, script: Script, stage: int | None) -> Iterator[
             torch=dict(stack.stack.reported).get("torch"),
             loads_any_class=limits.loads_any_class(stack.stack),
             has_lenient_scheduler=limits.has_lenient_scheduler(stack.stack),
+            imports_dynamo_anywhere=limits.imports_dynamo_anywhere(stack.stack),
         )
     elif script.is_about_installed:
         plan = replace(plan, torch=libraries.version("torch"))

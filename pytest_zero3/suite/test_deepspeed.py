@@ -228,6 +228,23 @@ def test_hpz_without_an_optimizer(zero_world: ZeroWorld) -> None:
 
 
 @STAGE_3
+@needs("deepspeed>=0.10")
+def test_hpz_with_two_models(zero_world: ZeroWorld) -> None:
+    """Each ``from_pretrained`` enters zero.Init, as for a vision tower and a language model."""
+    import deepspeed
+    import torch
+
+    hpz: dict[str, Any] = {"zero_hpz_partition_size": zero_world.size, "bf16": {"enabled": True}}
+    model = torch.nn.Sequential()
+    for sides in ((7, 5), (5, 3)):
+        with deepspeed.zero.Init(config_dict_or_path=zero_world.config(**hpz)):
+            layer = torch.nn.Linear(*sides)
+        model.append(layer)
+    batch = torch.ones(2, 7, dtype=torch.bfloat16, device=zero_world.device)
+    assert zero_world.initialize(model, **hpz)(batch).shape == (2, 3)
+
+
+@STAGE_3
 def test_zero_init_leaves_classes_as_they_were(zero_world: ZeroWorld) -> None:
     """transformers builds its classifiers so, from a mixin that is no module."""
     import deepspeed

@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pytest_zero3.script.ending import Failure
 from pytest_zero3.script.narrowing.search import Answer, enough, first_good, needed
+from pytest_zero3.script.narrowing.trials import is_same_error
 from tests.cli.test_run import run
 from tests.nightly import nightly
 from tests.script.worlds import ENGINE
@@ -59,6 +61,30 @@ def test_just_the_changes_that_mend_it_are_found(mending):
 
 def test_a_group_whose_members_each_suffice_for_the_fault_names_none():
     assert not list(needed("ab", lambda names: LETTERS["g" if len(names) == 2 else "s"]))
+
+
+REDUCED = "The parameter {} has already been reduced. Gradient computed twice for this partition."
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_same"),
+    [
+        (REDUCED.format(33), REDUCED.format("model.layers.1.fc2.bias"), True),
+        (
+            REDUCED.format(33),
+            "The parameter 33 is not in the state that it must be in.",
+            False,
+        ),
+        (
+            "'Engine' object has no attribute 'group'",
+            "'Engine' object has no attribute 'hook'",
+            False,
+        ),
+    ],
+)
+def test_a_later_release_may_reword_an_error(first, second, is_same):
+    failures = (Failure("AssertionError", each, "", 1, None) for each in (first, second))
+    assert is_same_error(*failures) is is_same
 
 
 #: It fails inside DeepSpeed's step, as a bug of the library would, if `fails` says so.

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from pytest_zero3 import libraries
 from tests.cli.test_run import run
 from tests.nightly import nightly
 from tests.script.test_other_stacks import TRAINER, on
@@ -252,3 +253,25 @@ def test_a_class_that_is_defined_under_zero_init(tmp_path, version, early, is_fa
     script = LATE_CLASS.format(early=early)
     status, text = on(tmp_path, f"deepspeed {version}", script, "--checks-itself")
     assert (status, "define or import that class before" in text) == (is_fault, is_fault)
+
+
+OPTIMIZER_IN_INIT = """
+import deepspeed, torch
+config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
+with deepspeed.zero.Init(config_dict_or_path=config):
+    net = torch.nn.Linear(9, 9)
+    optimizer = torch.optim.AdamW(net.parameters())
+deepspeed.initialize(model=net, optimizer=optimizer, config=config)
+"""
+
+
+@nightly
+@pytest.mark.skipif(not libraries.satisfied("torch>=2.13"), reason="torch 2.13 brought the fault")
+@pytest.mark.parametrize(
+    ("torch", "first", "status"),
+    [("2.12.1", "", 0), ("2.13.0", "", 1), ("2.13.0", "import torch._dynamo", 0)],
+)
+def test_dynamo_inside_init_fails_on_a_torch_that_has_that_fault(tmp_path, torch, first, status):
+    versions = f"torch {torch}\ndeepspeed 0.20.3"
+    found, text = on(tmp_path, versions, first + OPTIMIZER_IN_INIT, "--checks-itself")
+    assert (found, "fix:   import torch._dynamo before zero.Init" in text) == (status, bool(status))

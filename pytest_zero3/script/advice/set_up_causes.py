@@ -25,6 +25,13 @@ _EARLY_SAVE = Cause(
 )
 CAUSES = [
     Cause(
+        r"^TypeError: Signature mismatch between <function get_new_tensor_fn_for_dtype",
+        "",
+        "from torch 2.13 on, torch._dynamo cannot be imported while zero.Init has replaced "
+        "Tensor.__new__, and torch imports it when it builds its first optimizer",
+        "import torch._dynamo before zero.Init",
+    ),
+    Cause(
         r"train_batch_size is not equal to",
         "",
         "train_batch_size must be the micro-batch times the accumulation times the ranks, and "

@@ -175,7 +175,13 @@ class _Narrowing:
         return any(_library_of(line.partition("/")[0]) == name for line in self._misled)
 
     def _find_release(self, name: str) -> str | None:
+        """Where it brings another library's release, and that alone is enough, that one's."""
         good = search.first_good(self._later[name], partial(self._trials.with_release, name))
+        for other, version in self._trials.brought_by(name, good).items() if good else ():
+            later = self._later.get(other, [])
+            if version in later and self._trials.with_release(other, version) is Answer.GONE:
+                del self._later[name], later[later.index(version) + 1 :]
+                return self._find_release(other)
         if good and not self._misled:
             self._find_functions(name, self._later[name], good)
         return good
@@ -215,7 +221,7 @@ class _Narrowing:
             for good in self._seen(name, Answer.GONE)[:1]:
                 bad = [self._used[name], *self._seen(name, Answer.SAME)]
                 is_first = [self._used[name], *releases][releases.index(good)] in bad
-                forced = sorted(CORE.intersection(self._trials.forced[f"{name}=={good}"]))
+                forced = self._trials.brought_by(name, good)
                 along = f", which brings another {' and '.join(forced)}" if forced else ""
                 since = "the first release" if is_first else "a release"
                 has_it = f"{name} {self._used[name]} has this fault"

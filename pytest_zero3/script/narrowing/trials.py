@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import difflib
 import re
 import time
 from collections import defaultdict
@@ -20,7 +21,7 @@ from pytest_zero3.output.text import first_line
 from pytest_zero3.script import lacking, splice
 from pytest_zero3.script.ending import Failure
 from pytest_zero3.script.launch import Launch
-from pytest_zero3.script.limits import UNUSABLE
+from pytest_zero3.script.limits import CORE, UNUSABLE
 from pytest_zero3.script.loaded import LoadedWeights
 from pytest_zero3.script.narrowing.search import Answer
 from pytest_zero3.script.run import Script, ScriptRun, discard
@@ -36,6 +37,8 @@ from pytest_zero3.world.rank_output import RankOutput
 
 #: What differs between two runs that fail alike: paths, addresses and numbers.
 _NOISE = re.compile(r"/[^\s'\":,)]+|0x[0-9a-f]+|-?\d[\d.e+-]*")
+#: Two messages of so many words are one error, if that share of them agrees.
+_LONG, _ALIKE = 12, 0.85
 _OUT_OF_TIME = "The time ran out; --narrow SECONDS gives more."
 #: The seconds that a trial may go on past the deadline.
 _GRACE = 60
@@ -59,13 +62,27 @@ class Stop(Exception):
     """No further trial is to be made, for the reason that the message gives."""
 
 
-def _signature(run: ScriptRun) -> object:
-    if failure := run.verdict.failure:
-        said = "" if failure.type == "Timeout" else failure.message.strip().partition("\n")[0]
-        # Ranks that race for a file fail now on one path, now on another.
-        said = said.partition(":")[0] if said.startswith("[Errno") else said
-        return failure.type, _NOISE.sub("", said).split()
-    return _codes(run.launch.loaded) | _codes(run.launch.saved)
+def _words(failure: Failure) -> list[str]:
+    said = "" if failure.type == "Timeout" else failure.message.strip().partition("\n")[0]
+    # Ranks that race for a file fail now on one path, now on another.
+    said = said.partition(":")[0] if said.startswith("[Errno") else said
+    return _NOISE.sub("", said).split()
+
+
+def is_same_error(first: Failure, second: Failure) -> bool:
+    """Releases reword a long message. In a short one, each word may tell another fault."""
+    words = _words(first), _words(second)
+    is_long = min(map(len, words)) >= _LONG
+    is_alike = is_long and difflib.SequenceMatcher(None, *words).ratio() >= _ALIKE
+    return first.type == second.type and (is_alike or words[0] == words[1])
+
+
+def _is_same_trouble(*runs: ScriptRun) -> bool:
+    first, second = (each.verdict.failure for each in runs)
+    if first or second:
+        return bool(first and second and is_same_error(first, second))
+    codes = [_codes(each.launch.loaded) | _codes(each.launch.saved) for each in runs]
+    return codes[0] == codes[1]
 
 
 def _codes(weights: Iterable[LoadedWeights | SavedWeights]) -> set[str]:
@@ -127,7 +144,7 @@ def compare(faulty: ScriptRun, trial: ScriptRun) -> Answer:
             return Answer.GONE
         return Answer.SAME if codes == _codes(_loads(faulty)) else Answer.UNKNOWN
     has_trouble = trial.verdict.failure or trial.verdict.status == Status.FAULT
-    if has_trouble and _signature(trial) == _signature(faulty):
+    if has_trouble and _is_same_trouble(faulty, trial):
         return Answer.SAME
     if trial.commands < faulty.commands:
         return Answer.UNKNOWN
@@ -192,7 +209,7 @@ class Trials:
         #: For each requirement with which the fault is gone, how the run fails later, if it does.
         self.fail_later: dict[str | None, Failure] = {}
         #: The other packages that each requirement changed.
-        self.forced: dict[str, Sequence[str]] = {}
+        self._forced: dict[str, Sequence[str]] = {}
         #: The functions that differ between a backport's two releases and have run, in that order.
         self.ran: dict[Backport, dict[str, None]] = defaultdict(dict)
         self._stacks: dict[str, tuple[Environment, Launch]] = {}
@@ -217,6 +234,12 @@ class Trials:
         first = self._faulty.script
         assert first.environment
         return self._stacks.get(f"{library}=={version}", (first.environment, first.launch))
+
+    def brought_by(self, name: str, version: str) -> dict[str, str]:
+        """The other libraries that a trial of that release changed, with their versions."""
+        used = self._stack_of(name, version)[0].versions
+        forced = CORE.intersection(self._forced[f"{name}=={version}"], used)
+        return {each: used[each] for each in sorted(forced)}
 
     def sides(self, backport: Backport) -> list[Distribution]:
         """The bad release and the good one, as earlier trials installed them."""
@@ -326,7 +349,7 @@ class Trials:
         self, base: Environment, requirement: str, along: Sequence[str]
     ) -> tuple[Environment, Launch]:
         stack = self._builder.override(base, [*map(Override.parse, [requirement, *along])])
-        self.forced[requirement] = [*stack.forced, *(each.partition("==")[0] for each in along)]
+        self._forced[requirement] = [*stack.forced, *(each.partition("==")[0] for each in along)]
         # What was adapted for a release too old to run stays so, or two things would change.
         self._stacks[requirement] = replace(stack, changes=base.changes), self._launch_in(stack)
         return self._stacks[requirement]

@@ -12,6 +12,7 @@ import os
 import re
 import sys
 import time
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
@@ -169,6 +170,15 @@ def install(plan: Plan, device: str) -> None:
         patching.wrap("load-any-class")(_load_any_class)
     if plan.has_lenient_scheduler:
         patching.edit("lenient-scheduler")(lambda module, _: setattr(module, "zip", _zip))
+    if plan.imports_dynamo_anywhere:
+        patching.wrap("dynamo-before-init")(_import_dynamo_first)
+
+
+def _import_dynamo_first(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    if "torch._dynamo" not in sys.modules:
+        note("torch._dynamo is imported before zero.Init, as from torch 2.13 on it fails inside")
+        import_module("torch._dynamo")
+    return wrapped(*args, **kwargs)
 
 
 def _zip(*lists: Any, strict: bool = False) -> Any:
