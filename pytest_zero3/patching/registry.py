@@ -407,6 +407,12 @@ _TORCH = [
         "Notes which line wrote which file. These write in native code, unseen by audit hooks.",
     ),
     Patch(
+        "watch-dumps",
+        Scope.SCRIPT,
+        ["torch:save", "pickle:dump", *_in("numpy", "save savez savez_compressed")],
+        "Notes placeholders that a script saves in a form that is not read back.",
+    ),
+    Patch(
         "watch-conversions",
         Scope.SCRIPT,
         ["deepspeed.utils.zero_to_fp32:get_fp32_state_dict_from_zero_checkpoint"],

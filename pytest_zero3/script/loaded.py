@@ -18,7 +18,7 @@ class LoadedWeights:
 
     #: ``loaded``, ``initialised``, ``written``, ``resized`` or ``merged`` under ZeRO-3,
     #: ``restored`` from a checkpoint, or ``changed`` after its engine was built. A learning rate is
-    #: ``scheduled``, and a setting is ``read``.
+    #: ``scheduled``, and a setting is ``read``. A weight is ``saved`` where no file can show that.
     action: str
     name: str
     line: str | None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import linecache
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -14,12 +13,14 @@ from typing import NamedTuple
 
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.guard.callback import TRIAL
+from pytest_zero3.script import purposes
 from pytest_zero3.script.advice import saves
 from pytest_zero3.script.advice.cause import OR_A_LIBRARY
 from pytest_zero3.script.advice.situation import Line, Situation
 from pytest_zero3.script.left_out import left_out
 from pytest_zero3.script.matching import Truth, truths
 from pytest_zero3.script.moments import LiveModel, read_moment
+from pytest_zero3.script.purposes import OF_VALUES
 from pytest_zero3.script.written import Writes, Written
 from pytest_zero3.weights.base import Damaged, Weights
 from pytest_zero3.weights.checker import Checker, CheckResult
@@ -30,10 +31,6 @@ from pytest_zero3.weights.discover import SUFFIXES
 from pytest_zero3.weights.findings import Finding, finding, has_error
 from pytest_zero3.weights.formats.state_dict import NotWeights
 from pytest_zero3.weights.references import Reference
-
-#: The names of files that are meant to hold other values than the model has when they are written.
-_NOT_CURRENT = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|best|init|initial)(?![a-z])", re.I)
-_OF_VALUES = ("stale-values", "wrong-values")
 
 
 @dataclass(frozen=True)
@@ -231,7 +228,9 @@ def _check(written: Written, models: list[LiveModel], *, is_one_of_each: bool) -
         if not has_error(results[-1].result.findings):
             return results[-1]
     if results:
-        return results[0]
+        assert saved
+        is_other = purposes.is_no_weights(written, saved, results[0].result.findings)
+        return None if is_other else results[0]
     # An adapter's base may have been a twin, so its name tells nothing.
     checker = Checker(scan=True, against_config=ConfigCheck(quick=found.is_adapter))
     result = checker.result(found, compare=True, needed=found.is_standard)
@@ -258,7 +257,7 @@ def _against(written: Written, saved: Weights, truth: Truth) -> tuple[CheckResul
             for each in check_names(saved)
             if each.code not in codes
         ]
-    lenient = set(_OF_VALUES if _NOT_CURRENT.search(_own_name(written)) else ())
+    lenient = set(OF_VALUES if purposes.is_not_current(written) else ())
     # A state-dict hook or the script may add keys, and loading passes over them.
     if truth.model.has_extras or found.is_raw or not found.is_standard:
         result.findings = [each for each in result.findings if each.code != "unexpected-keys"]
@@ -274,16 +273,11 @@ def _against(written: Written, saved: Weights, truth: Truth) -> tuple[CheckResul
             result,
             f"it has the live keys and shapes; values were not compared, as {truth.model.gap}",
         )
-    if any(each.code in _OF_VALUES for each in result.findings):
+    if any(each.code in OF_VALUES for each in result.findings):
         return result, "its values are not the live ones, but its name says that they need not be"
     unmoved = ", which training had not changed, so a stale copy would pass too"
     which = "its rank's part of the" if truth.model.view == "own" else "the"
     return result, f"it equals {which} live weights{unmoved if truth.model.is_unmoved else ''}"
-
-
-def _own_name(written: Written) -> str:
-    """The part of the path that the script chose."""
-    return written.path.parent.name if written.found.is_standard else written.path.name
 
 
 def _declined(writes: Writes, sets: Sequence[Written], situation: Situation) -> list[SavedWeights]:

@@ -326,6 +326,7 @@ class Traits(TypedDict):
 
 Action = Literal[
     "loaded",
+    "saved",
     "merged",
     "resized",
     "restored",

@@ -275,3 +275,15 @@ def test_the_docs_list_every_finding_with_its_severity():
     page = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()
     listed = dict(re.findall(r"^\| `([a-z-]+)`( \(warning\))? \|", page, re.MULTILINE))
     assert listed == {code: " (warning)" * (KINDS[code].severity == "warning") for code in KINDS}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_16_bit_casts_of_one_master_agree_and_its_neighbour_does_not(order):
+    saved, live = (torch.float16, torch.bfloat16)[::order]
+    master = torch.randn(4096, generator=torch.Generator().manual_seed(0))
+    master[:3] = torch.tensor([0, 1, 1e-7])
+    reference = {"w": master.to(live)}
+    assert_same_weights({"w": master.to(saved)}, reference)
+    master[1] += 2**-7
+    with pytest.raises(WeightsError, match="1 of 4,096 values differ"):
+        assert_same_weights({"w": master.to(saved)}, reference)

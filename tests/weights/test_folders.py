@@ -130,6 +130,20 @@ def test_placeholders_in_a_second_copy_of_the_weights(tmp_path):
     assert (only(tmp_path).code, only(tmp_path).keys) == ("empty-tensors", ("ema.w",))
 
 
+@pytest.mark.parametrize("size", [3, 0])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda head: {"model": STATE, "head": head},
+        lambda head: (7, {f"head.{k}": head[k] for k in head}),
+    ],
+    ids=["beside_the_model", "in_a_tuple"],
+)
+def test_a_head_in_a_file_of_the_users_own_form(tmp_path, form, size):
+    torch.save(form({"weight": torch.arange(1.0, size + 1)}), tmp_path / "last.pt")
+    assert codes(tmp_path) == ([] if size else ["empty-tensors"])
+
+
 class Settings(dict):
     pass
 

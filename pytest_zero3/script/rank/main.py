@@ -28,6 +28,7 @@ from pytest_zero3.script.rank import (
     data_files,
     deepspeed,
     diffusers,
+    dumps,
     folders,
     gathered,
     gradients,
@@ -120,6 +121,7 @@ def install(plan: Plan, device: str) -> None:
     # Last, so that it sees what the script gets, and not the loads that check a twin.
     observe.install(models)
     writes.install(plan, models)
+    dumps.install()
     if plan.tiny:  # Around any other patch of a size, as it must see the line that asks.
         sizes.install(plan)
 

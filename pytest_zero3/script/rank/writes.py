@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from pytest_zero3 import patching
 from pytest_zero3.script.plan import Plan
+from pytest_zero3.script.rank.dumps import is_compressed
 from pytest_zero3.script.rank.journal import callers, is_projects, script_line, take_first
 from pytest_zero3.script.rank.live import Models
 from pytest_zero3.script.safety.guard import Guard
@@ -212,7 +213,7 @@ class Watch:
         if self._guard and (named := _path(target)):
             self._guard.write(named)
         name = _path(target) or _path(getattr(target, "name", None))
-        if not (name and self._is_watched(name)):
+        if not (name and self._is_watched(name)) or is_compressed(target):
             return wrapped(*args, **kwargs)
         path = Path(os.path.normpath(name))
         turn = Path(self._scratch, f"turn-{hashlib.sha256(os.fsencode(path)).hexdigest()}")

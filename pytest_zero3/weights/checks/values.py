@@ -154,6 +154,8 @@ def difference(
         if is_float:
             a, b = a.double(), torch.where(b.isinf(), truth.double(), b.double())
             differs = ~torch.isclose(a, b, tolerance.rtol, tolerance.atol, equal_nan=True)
+            if set(dtypes) == {"float16", "bfloat16"}:
+                differs &= ~_may_round_one_number(ours, truth)
         else:
             differs = a != b
         places = differs.nonzero().view(-1)
@@ -195,6 +197,18 @@ def difference(
         code=code,
         message=message,
     )
+
+
+def _may_round_one_number(first: Tensor, second: Tensor) -> Tensor:
+    """Where both may be casts of one master weight, as neither of their types holds the other."""
+    import torch
+
+    def half_step(each: Tensor, towards: Tensor) -> Tensor:
+        way = torch.where(towards.double() > each.double(), math.inf, -math.inf).to(each.dtype)
+        return (torch.nextafter(each, way).double() - each.double()).abs() / 2
+
+    reach = half_step(first, second) + half_step(second, first)
+    return reach.isfinite() & ((first.double() - second.double()).abs() <= reach)
 
 
 def _shown(value: object) -> str:

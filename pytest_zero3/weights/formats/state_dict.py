@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _NESTS = ("state_dict", "module", "model", "model_state_dict")
+_PARAMETER = re.compile(r"\.(weight|bias)$")
 _MOST_DEPTH = 8
+_MOST_PARTS = 8
 _BLOAT_FLOOR = 16_384
 
 
@@ -34,6 +37,8 @@ def read_torch_file(path: Path) -> Weights:
     content, copy = unpickle(path)
     if isinstance(content, Inert):
         _refuse_pickled_model(path)
+    if isinstance(content, list | tuple):
+        content = _named(content)
     if not isinstance(content, Mapping) or "param_groups" in content:
         raise NotWeights
     state = _innermost(content)
@@ -50,6 +55,15 @@ def read_torch_file(path: Path) -> Weights:
     weights.pieces = lambda name: in_place(tensors[name], path, copy)
     weights.findings += _bloat(tensors) + _lost_copies(content, state, tensors)
     return weights
+
+
+def _named(parts: Sequence[Any]) -> Mapping[str, Any] | None:
+    """``(state_dict, epoch)`` and its like, as a dict. A list of a data set's rows has no such."""
+    for place, each in enumerate(parts[:_MOST_PARTS]):
+        if isinstance(each, Mapping) and any(_PARAMETER.search(str(key)) for key in each):
+            others = {str(n): part for n, part in enumerate(parts[:_MOST_PARTS]) if n != place}
+            return {"state_dict": each, **others}
+    return None
 
 
 def in_place(tensor: Tensor, path: Path, copy: Callable[[Tensor], Tensor]) -> list[Piece] | None:
@@ -81,7 +95,7 @@ def _is_only_state(tensors: Mapping[str, Tensor]) -> bool:
 def _lost_copies(
     content: Mapping[Any, Any], state: Mapping[Any, Any], tensors: Mapping[str, Tensor]
 ) -> list[Finding]:
-    """Find placeholders in another copy of the weights that is beside them, such as an average."""
+    """Find placeholders in other weights that are beside them, such as an average or a head."""
     if state is content:
         return []
     whole = {key for key, tensor in tensors.items() if tensor.numel()}
@@ -90,7 +104,10 @@ def _lost_copies(
         key
         for key, tensor in _tensors(beside)
         if tensor.shape == (0,)
-        and any(key.split(".", cut)[-1] in whole for cut in range(1, key.count(".") + 1))
+        and (
+            _PARAMETER.search(key)
+            or any(key.split(".", cut)[-1] in whole for cut in range(1, key.count(".") + 1))
+        )
     ]
     return [finding("empty-tensors", keys=lost, found="[0]")] if lost else []
 
