@@ -52,7 +52,7 @@ PREFIXES = ("env", "nohup", "time", "exec")
 #: These only choose where the command after their own options runs.
 RUNNERS = re.compile(r"(uv|poetry|pdm|pixi|pipenv|hatch|conda|mamba|micromamba) run\b|srun\b")
 _LIGHTNING = re.compile(rb"DeepSpeedStrategy|deepspeed_stage_|strategy\W{1,4}deepspeed")
-_PROJECT_FILES = ("setup.py", "pyproject.toml")
+PROJECT_FILES = ("setup.py", "pyproject.toml")
 _TAKE_A_NAME = ("-n", "--name", "-p", "--prefix", "--python", "--with", "--extra", "--group", "-e")
 
 
@@ -105,14 +105,15 @@ class Command:
             names.insert(0, self.words[0])
         for word in self.words if self.launcher else self.words[:1]:
             if re.fullmatch(r"\w+(\.\w+)*", word):
-                names += [word.replace(".", "/") + end for end in (".py", "/__main__.py")]
+                paths = (root + word.replace(".", "/") for root in ("", "src/"))
+                names += [path + end for path in paths for end in (".py", "/__main__.py")]
         return list(filter(os.path.isfile, (cwd / self.folder / n for n in dict.fromkeys(names))))
 
 
 def project_roots(cwd: Path, script: Path) -> list[Path]:
     """A reporter has usually installed the repository, or the part of it, that holds the script."""
     inner = (each for each in script.resolve().parents if cwd.resolve() in each.parents)
-    own = (each for each in inner if any((each / name).exists() for name in _PROJECT_FILES))
+    own = (each for each in inner if any((each / name).exists() for name in PROJECT_FILES))
     return [each for root in (cwd, *own) for each in (root, root / "src") if each.is_dir()]
 
 

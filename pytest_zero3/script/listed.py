@@ -1,4 +1,4 @@
-"""The packages that the project in the current folder says it needs."""
+"""What the project in the current folder says it needs, and what it is called."""
 
 from __future__ import annotations
 
@@ -10,12 +10,16 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from pytest_zero3.compat import tomllib
 from pytest_zero3.configs import pasted
 from pytest_zero3.errors import Zero3Error
+from pytest_zero3.script.command import PROJECT_FILES
 from pytest_zero3.script.limits import UNUSABLE
 
+#: The user did not name these files, so they may be anything.
+_UNREADABLE = Zero3Error, ValueError, SyntaxError, TypeError, AttributeError
 _AFTER_REQUIREMENT = re.compile(r"(?:^|\s)(?:#|--|\\$).*")
 
 
@@ -51,10 +55,7 @@ _READERS = {
 def _lines(folder: Path) -> Iterator[str]:
     for pattern, read in _READERS.items():
         for file in sorted(folder.glob(pattern), key=lambda each: (len(each.name), each.name)):
-            # The user did not name this file, so it may be anything.
-            with contextlib.suppress(
-                Zero3Error, ValueError, SyntaxError, TypeError, AttributeError
-            ):
+            with contextlib.suppress(*_UNREADABLE):
                 yield from map(str, read(pasted.read(file)))
 
 
@@ -68,4 +69,26 @@ def packages(*folders: Path) -> dict[str, str]:
             is_meant = not wanted.marker or wanted.marker.evaluate()
             if is_meant and not wanted.url and name not in UNUSABLE:
                 found.setdefault(name, f"{name}{wanted.specifier}")
+    return found
+
+
+def _declared(file: Path) -> dict[str, object]:
+    """Of ``setup.py``, the arguments of ``setup`` that are written out."""
+    if file.suffix == ".toml":
+        return dict(tomllib.loads(pasted.read(file)).get("project", {}))
+    calls = (each for each in ast.walk(ast.parse(pasted.read(file))) if isinstance(each, ast.Call))
+    given = (k for each in calls if ast.unparse(each.func).endswith("setup") for k in each.keywords)
+    return {
+        str(each.arg): each.value.value for each in given if isinstance(each.value, ast.Constant)
+    }
+
+
+def projects(*folders: Path) -> dict[str, str]:
+    """The name of each, with its version, or 0 where its build would work that out."""
+    found: dict[str, str] = {}
+    for file in (each / name for each in folders for name in PROJECT_FILES):
+        with contextlib.suppress(KeyError, *_UNREADABLE):
+            declared = _declared(file)
+            name = canonicalize_name(str(declared["name"]), validate=True)
+            found.setdefault(name, str(Version(str(declared.get("version", 0)))))
     return found

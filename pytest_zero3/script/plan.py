@@ -83,6 +83,8 @@ class Plan:
     has_lenient_scheduler: bool = False
     #: Whether it could import Dynamo inside ``zero.Init``, as its optimizers do when first built.
     imports_dynamo_anywhere: bool = False
+    #: The versions of the projects around the script, which its poster will have installed.
+    projects: dict[str, str] = field(default_factory=dict)
     #: A checkpoint that an earlier run made, to stand in for the one that the script resumes from.
     checkpoint: str | None = None
     #: The names of the script's optional settings that this run leaves at their defaults,

@@ -14,10 +14,20 @@ from pytest_zero3 import libraries
 from pytest_zero3.frameworks.engines import EngineFacts, mismatch
 from pytest_zero3.output.status import Status
 from pytest_zero3.output.text import plural
-from pytest_zero3.script import diagnosis, ending, first_run, gradients, limits, loaded, ungathered
+from pytest_zero3.script import (
+    diagnosis,
+    ending,
+    first_run,
+    gradients,
+    limits,
+    listed,
+    loaded,
+    ungathered,
+)
 from pytest_zero3.script.advice import known
 from pytest_zero3.script.advice.crashes import MERGE_FIX
 from pytest_zero3.script.advice.situation import Situation
+from pytest_zero3.script.command import project_roots
 from pytest_zero3.script.launch import Launch
 from pytest_zero3.script.needs import FRAMEWORKS
 from pytest_zero3.script.options import Options
@@ -206,7 +216,8 @@ def _made(plan: Plan, writes: Writes) -> list[Path]:
 def _planned(launcher: Launcher, script: Script, stage: int | None) -> Iterator[Plan]:
     plan = script.options.plan(script.launch, script.cwd, stage, launcher.new_folder("script"))
     plan = replace(plan, adds_packages=script.adds_packages, without=list(script.without))
-    plan = replace(plan, later_sources=dict(script.later_sources))
+    roots = project_roots(script.cwd, script.cwd / script.launch.folder / script.launch.argv[0])
+    plan = replace(plan, later_sources=dict(script.later_sources), projects=listed.projects(*roots))
     if script.checkpoint:
         steps = plan.steps and plan.steps + (first_run.step_of(script.checkpoint) or plan.steps)
         plan = replace(plan, checkpoint=str(script.checkpoint), steps=steps)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pytest_zero3 import Zero3Error
-from pytest_zero3.script import invocation
+from pytest_zero3.script import invocation, listed
 from pytest_zero3.script.needs import Needs
 from tests.cli.test_run import run
 from tests.nightly import nightly
@@ -112,3 +112,32 @@ build(torch.nn.Linear(9, 9)).save_checkpoint("out")
 """
     status, text = run(tmp_path, "--tiny", "--versions=versions.txt", "train.py", script=script)
     assert (status, "type: alpaca" in text) == (0, True)
+
+
+def test_the_imports_of_a_module_under_src_are_needed(tmp_path):
+    (tmp_path / "src/acme").mkdir(parents=True)
+    (tmp_path / "src/acme/train.py").write_text("import peft, fire")
+    needs = Needs.of(invocation.parse(["accelerate launch -m acme.train"], tmp_path), tmp_path)
+    assert ("peft" in needs.modules, "fire" in needs.named) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("pyproject.toml", '[project]\nname = "Acme_Lab"\nversion = "1.2"', {"acme-lab": "1.2"}),
+        ("pyproject.toml", "[tool.ruff]", {}),
+        ("pyproject.toml", '[project]\nname = "../acme"', {}),
+        ("setup.py", 'setuptools.setup(name="acme", version=find())', {"acme": "0"}),
+        ("setup.py", "print 1", {}),
+    ],
+)
+def test_what_a_project_is_called(tmp_path, name, text, expected):
+    (tmp_path / name).write_text(text)
+    assert listed.projects(tmp_path) == expected
+
+
+@nightly
+def test_a_checkout_knows_its_own_version(tmp_path):
+    (tmp_path / "setup.py").write_text('setup(name="acme-lab", version="1.2")')
+    script = "from importlib.metadata import version\nprint('it is', version('acme_lab'))"
+    assert "[rank 0] it is 1.2\n" in run(tmp_path, "--zero-stage=3", "train.py", script=script)[1]

@@ -43,6 +43,7 @@ from pytest_zero3.script.rank import (
     observe,
     optimizers,
     own_datasets,
+    own_metadata,
     peft,
     persistence,
     raising,
@@ -144,6 +145,7 @@ def _run(plan: Plan) -> None:
         *args,
     ]
     sys.path += map(str, project_roots(Path(plan.cwd), Path(name)))
+    own_metadata.add(plan)
     if plan.is_module:
         sys.path[0] = os.getcwd()
         runpy.run_module(name, run_name="__main__", alter_sys=True)
