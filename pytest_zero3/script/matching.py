@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from pytest_zero3.script import lora_files
+from pytest_zero3.script import lora_files, merged
 from pytest_zero3.script.moments import LiveModel
 from pytest_zero3.weights.base import Weights
 from pytest_zero3.weights.checkpoint import Checkpoint
@@ -23,6 +23,8 @@ class Truth:
     adapter: str | None = None
     #: The live key for each key of `weights` that is saved under another name, as an adapter's is.
     sources: Mapping[str, str] = field(default_factory=dict)
+    #: The keys whose values are not compared, as the script may have merged an adapter into them.
+    adapted: frozenset[str] = frozenset()
 
     def has_values_for(self, saved: Weights) -> bool:
         """A key that is in neither may be one that the saver renamed, from any of the model's."""
@@ -59,7 +61,11 @@ def truths(
         return list(_of_pipeline(saved, ranked))
     if found.is_raw:
         ranked = [model for model in ranked if model.role == "saver"] or ranked
-    return [truth for model in ranked for truth in _of_model(found, saved, model, is_export)]
+    fitting = [truth for model in ranked for truth in _of_model(found, saved, model, is_export)]
+    # One that leaves some values open must not excuse what another model has saved.
+    vague = [each for each in fitting if each.adapted and each.model.role != "saver"]
+    exact = [each for each in fitting if not each.adapted or each.model.role == "saver"]
+    return exact if any(each.model.role == "saver" for each in exact) else exact + vague
 
 
 def _of_pipeline(saved: Weights, models: list[LiveModel]) -> Iterator[Truth]:
@@ -90,6 +96,13 @@ def _of_model(
                 yield Truth(model, *adapter, name, model.manifest.adapters[name].sources)
         return
     whole, known = model.whole()
+    plain = None if found.is_raw else merged.as_plain(whole, model.manifest, saved)
+    if plain and _fits(saved, plain.weights):
+        optional = _optional(found, saved, model, plain.weights, is_export)
+        held = {name for name, key in plain.sources.items() if key in known}
+        weights = replace(plain.weights, optional=optional)
+        yield Truth(model, weights, held, sources=plain.sources, adapted=plain.adapted)
+        return
     if not (found.is_standard or _fits(saved, whole)):
         whole, known = _prefixed(whole, known, common_prefix(saved, whole))
     is_own_save = model.role == "saver" and found.is_standard

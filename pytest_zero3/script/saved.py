@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.guard.callback import TRIAL
+from pytest_zero3.output.text import plural
 from pytest_zero3.script import purposes
 from pytest_zero3.script.advice import saves
 from pytest_zero3.script.advice.cause import OR_A_LIBRARY
@@ -275,6 +276,9 @@ def _against(written: Written, saved: Weights, truth: Truth) -> tuple[CheckResul
         )
     if any(each.code in OF_VALUES for each in result.findings):
         return result, "its values are not the live ones, but its name says that they need not be"
+    if count := len(truth.adapted.intersection(saved)):
+        adapted = f"{plural(count, 'tensor')} that an adapter may have been merged into"
+        return result, f"it equals the live weights, but for the values of {adapted}"
     unmoved = ", which training had not changed, so a stale copy would pass too"
     which = "its rank's part of the" if truth.model.view == "own" else "the"
     return result, f"it equals {which} live weights{unmoved if truth.model.is_unmoved else ''}"

@@ -124,6 +124,10 @@ class StandIn:
         self.config.id2label = dict(enumerate(labels))
         self.config.label2id = {name: number for number, name in enumerate(labels)}
 
+    def keep_vocabulary(self) -> None:
+        """Give it as many embeddings as its type has by default."""
+        self.config.vocab_size = type(self.config)(**required(self.config.model_type)).vocab_size
+
     def tie(self) -> None:
         for part in filter(None, [self.config, getattr(self.config, "text_config", None)]):
             part.tie_word_embeddings = True

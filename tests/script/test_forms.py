@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.cli.test_run import run
 from tests.nightly import nightly
 from tests.script.worlds import ENGINE, entries
@@ -80,3 +82,62 @@ def test_the_fix_for_a_bare_weight(tmp_path):
     )
     args = "--tiny", "--narrow=0", "--checks-itself", "train.py"
     assert run(tmp_path, *args, script=script)[0] == 0
+
+
+MERGING = f"""{ENGINE}
+import peft, transformers
+sizes = dict(vocab_size=64, hidden_size=16, intermediate_size=24, num_attention_heads=2)
+base = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2, **sizes))
+lora = peft.LoraConfig(r=3, target_modules=["q_proj"], modules_to_save=["lm_head"])
+engine = build(net := peft.get_peft_model(base, lora), stage3_param_persistence_threshold=0)
+engine.backward(engine(ids := torch.arange(4, 20)[None], labels=ids).loss)
+engine.step()
+
+def plain():
+    state = {{k: v for k, v in base.state_dict().items() if "lora_" not in k and "orig" not in k}}
+    names = (k.replace(".base_layer", "").replace(".modules_to_save.default", "") for k in state)
+    return dict(zip(names, map(torch.clone, state.values())))
+
+with GatheredParameters(list(net.parameters())):
+    net.merge_adapter()
+    merged = plain()
+    net.unmerge_adapter()
+if RANK == 0:
+    base.save_pretrained("merged", state_dict=dict(merged))
+    torch.save(merged, "merged.pt")
+    base.save_pretrained("empty", state_dict=plain())
+    base.save_pretrained("half", state_dict={{k: v for k, v in merged.items() if ".1." not in k}})
+    merged["model.embed_tokens.weight"] += 1
+    base.save_pretrained("changed", state_dict=merged)
+"""
+
+
+@nightly
+def test_a_merged_model_is_held_to_the_live_one_under_its_plain_keys(tmp_path):
+    _, text = run(tmp_path, "--tiny", "--narrow=0", "train.py", script=MERGING)
+    for name in ("merged/model.safetensors", "merged.pt"):
+        [(state, remarks)] = entries(text, name)
+        assert (state, "but for the values of 3 tensors" in remarks) == ("whole", True)
+    for name in ("empty", "half", "changed"):
+        assert entries(text, f"{name}/model.safetensors")[0][0] == "BROKEN"
+    assert "base_layer" not in text.partition("ranks:\n")[2]
+
+
+ADAPTER_ALONE = """
+own = net.state_dict
+net.state_dict = (lambda self, *_, **__: peft.get_peft_model_state_dict(self, own())).__get__(net)
+"""
+
+
+@nightly
+@pytest.mark.parametrize("replacement", [ADAPTER_ALONE, ""], ids=["replaced", "removed"])
+def test_a_replaced_state_dict_is_named(tmp_path, replacement):
+    script = MERGING.partition("engine = build")[0] + (
+        f"net = peft.get_peft_model(base, lora){replacement}\n"
+        "engine = build(net, stage=2)\n"
+        "engine.backward(engine(ids := torch.arange(4, 20)[None], labels=ids).loss)\n"
+        "engine.step()\n"
+        "engine.save_checkpoint('ranks')\n"
+    )
+    status, text = run(tmp_path, "--tiny", "--narrow=0", "train.py", script=script)
+    assert (status, "fix:   remove that replacement" in text) == (bool(replacement),) * 2

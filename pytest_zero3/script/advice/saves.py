@@ -23,6 +23,8 @@ NOT_THE_SCRIPT = "the script and the config already do what this save needs; a l
 OUT_OF_STEP = (
     "the live model contradicts its own config, as where a resize did not reach the partitions"
 )
+#: The trait of a script that has put a function of its own in place of a model's ``state_dict``.
+OWN_STATE_DICT = "own_state_dict"
 
 
 def of_split(found: Finding, model: LiveModel) -> Finding:
@@ -48,6 +50,13 @@ def fitted(
     is_own_config = situation.stage == 3 and "save_pretrained" in write.callers
     if found.code == "config-mismatch" and is_own_config:
         return replace(found, cause=OUT_OF_STEP, fix=f"load and resize the model {LOAD_WHOLE}")
+    if found.code in ("missing-keys", "no-tensors") and OWN_STATE_DICT in situation.traits:
+        return replace(
+            found,
+            cause="the script has replaced model.state_dict, which every saver calls; a resume "
+            "then fails on the missing keys, and peft may filter the keys a second time",
+            fix="remove that replacement, as peft's save_pretrained picks the adapter's keys",
+        )
     fix = None
     if rank_0_is_whole and write.rank:
         fix = _ONE_WRITER

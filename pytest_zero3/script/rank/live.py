@@ -18,11 +18,12 @@ from typing import Any
 from pytest_zero3 import libraries
 from pytest_zero3.errors import Zero3Error
 from pytest_zero3.script import moments
+from pytest_zero3.script.advice.saves import OWN_STATE_DICT
 from pytest_zero3.script.moments import MOST_VALUES, LiveModel, View
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.rank import splits, stand_ins
 from pytest_zero3.script.rank.joining import Joined
-from pytest_zero3.script.rank.journal import callers, mark
+from pytest_zero3.script.rank.journal import callers, is_projects, mark
 from pytest_zero3.script.rank.lending import Lender, digest_of, on_cpu
 from pytest_zero3.unsharded import unsharded
 from pytest_zero3.weights import partitions
@@ -66,6 +67,9 @@ def describe_traits(model: Any) -> None:
         words.update(name for name, value in vars(config).items() if value and value != "none")
     if isinstance(configs, dict) and len(configs) > 1:
         words.add("several_adapters")
+    code = getattr(vars(model).get("state_dict"), "__code__", None)
+    if code and is_projects(code.co_filename):
+        words.add(OWN_STATE_DICT)
     mark(*sorted(words))
 
 

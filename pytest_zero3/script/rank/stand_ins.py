@@ -168,6 +168,8 @@ def _make(
         made.add_score_head()
     if labels := labels_of(name):
         made.name_labels(labels)
+    if hasattr(config, "vocab_size") and _SIZE_CHECK.search(_calling_source()):
+        made.keep_vocabulary()  # Such a script holds the model's size to the tokenizer's too.
     if is_tied(name):
         made.tie()
     # Frameworks tell a model's family by the name of its folder.
