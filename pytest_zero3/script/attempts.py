@@ -25,6 +25,7 @@ from pytest_zero3.script.later import (
 )
 from pytest_zero3.script.limits import CORE, LIGER, UNUSABLE
 from pytest_zero3.script.misfits import width_needed
+from pytest_zero3.script.needs import FRAMEWORKS
 from pytest_zero3.script.plan import LOADER_CUT, MADE_UP, WITHOUT_EXPERTS, WITHOUT_LIGER
 from pytest_zero3.script.render import RunSummary
 from pytest_zero3.script.run import ScriptRun
@@ -61,6 +62,14 @@ class Attempt(NamedTuple):
     @property
     def status_apart_from_gradients(self) -> Status:
         return overall(each.verdict.apart_from_gradients.status for each in self.summary.runs)
+
+    @property
+    def has_found_it(self) -> bool:
+        """Whether it ended in a fault, a named refusal or the report's error."""
+        failures = filter(None, (run.verdict.failure for run in self.summary.runs))
+        is_named = any(each.is_explained and each.excuse == BEFORE_ZERO for each in failures)
+        is_fault = self.status_apart_from_gradients == Status.FAULT
+        return bool(is_fault or is_named or self.summary.shared_error)
 
 
 def _missed_rows(run: ScriptRun) -> bool:
@@ -154,12 +163,22 @@ class Attempts:
             for release in releases_after(name, Version(used[name]))[-1:]
         ]
 
+    def try_the_checkout(self, folder: Path) -> None:
+        """A report from a library's repository may be about code that no release has."""
+        first = self.counted
+        names = (listed.projects(folder).keys() & CORE - FRAMEWORKS - UNUSABLE) - set(first.chosen)
+        if names and not first.has_found_it:
+            before, why = self._overrides, f"this folder is a checkout of {min(names)}"
+            if self._build(f"{why}, so next is --with .", [*before, "."]):
+                self.add_what_lacks()
+                self._prefer_a_verdict(first)
+            if self.counted is first:
+                self._overrides = before
+
     def try_later_releases(self, report: Path | None) -> None:
         """A build from git lies between two releases, and the later may have its bug or its API."""
         summary, used, chosen = first = self.counted
-        failures = filter(None, (run.verdict.failure for run in summary.runs))
-        is_named = any(each.is_explained and each.excuse == BEFORE_ZERO for each in failures)
-        if first.status_apart_from_gradients == Status.FAULT or is_named or summary.shared_error:
+        if first.has_found_it:
             return
         outgrown = lacking.outgrown(lacking.complaints(summary.runs))
         if any(WITHOUT_EXPERTS in run.traits for run in summary.runs):
@@ -209,8 +228,10 @@ class Attempts:
     def _again(self, reason: str, more: list[str]) -> bool:
         bounded = {Requirement(each).name for each in more} - self._given
         overrides = [*(each for each in self._overrides if each not in bounded), *more]
+        return self._build(f"{reason}, so next is {', '.join(more)}", overrides)
+
+    def _build(self, why: str, overrides: list[str]) -> bool:
         try:
-            why = f"{reason}, so next is {', '.join(more)}"
             self._repeat(why, overrides, self._extent)
         except BuildError as error:
             self._say(f"that cannot be built, so the verdict above stands: {error}")

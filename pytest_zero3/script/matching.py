@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from pytest_zero3.script import lora_files, merged
-from pytest_zero3.script.moments import LiveModel
+from pytest_zero3.script.moments import LiveModel, renamed
 from pytest_zero3.weights.base import Weights
 from pytest_zero3.weights.checkpoint import Checkpoint
 from pytest_zero3.weights.names import common_prefix, without_wrappers
@@ -65,7 +65,20 @@ def truths(
     # One that leaves some values open must not excuse what another model has saved.
     vague = [each for each in fitting if each.adapted and each.model.role != "saver"]
     exact = [each for each in fitting if not each.adapted or each.model.role == "saver"]
+    if not (fitting or found.is_standard or found.is_raw):
+        return [truth for model in ranked for truth in _of_parts(saved, model)]
     return exact if any(each.model.role == "saver" for each in exact) else exact + vague
+
+
+def _of_parts(saved: Weights, model: LiveModel) -> Iterator[Truth]:
+    """Each module that has just these keys and shapes, as where a script strips its prefix."""
+    whole, known = model.whole()
+    first, shapes = next(iter(saved)), {key: spec.shape for key, spec in saved.specs.items()}
+    for prefix in (key.removesuffix(first) for key in whole if key.endswith(f".{first}")):
+        sources = {key.removeprefix(prefix): key for key in whole if key.startswith(prefix)}
+        if {name: whole.specs[key].shape for name, key in sources.items()} == shapes:
+            held = {name for name, key in sources.items() if key in known}
+            yield Truth(model, renamed(whole, sources), held, sources=sources)
 
 
 def _of_pipeline(saved: Weights, models: list[LiveModel]) -> Iterator[Truth]:
@@ -123,13 +136,7 @@ def _fits(saved: Weights, live: Weights) -> bool:
 
 def _prefixed(whole: Weights, known: set[str], prefix: str) -> tuple[Weights, set[str]]:
     """The model as a wrapper's state dict names it."""
-    return replace(
-        whole,
-        specs={prefix + key: spec for key, spec in whole.specs.items()},
-        load=lambda key: whole.load(key.removeprefix(prefix)),
-        ties={prefix + k: tuple(prefix + name for name in v) for k, v in whole.ties.items()},
-        per_rank={prefix + key: each for key, each in (whole.per_rank or {}).items()},
-    ), {prefix + key for key in known}
+    return renamed(whole, {prefix + key: key for key in whole}), {prefix + key for key in known}
 
 
 def _optional(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 from typing import NamedTuple
 
+from pytest_zero3.script.moments import renamed
 from pytest_zero3.weights.base import Weights
 from pytest_zero3.weights.manifest import Manifest
 from pytest_zero3.weights.names import without_wrappers
@@ -43,14 +43,7 @@ def as_plain(live: Weights, manifest: Manifest, saved: Weights) -> Plain | None:
     }
     if adapted.isdisjoint(saved):
         return None
-    ties = {_plain(k): tuple(map(_plain, v)) for k, v in live.ties.items() if k not in own}
-    adapted.update(name for key in [*adapted] for name in ties.get(key, ()))
-    weights = replace(
-        live,
-        specs={name: live.specs[key] for name, key in sources.items()},
-        load=lambda name: live.load(sources[name]),
-        ties=ties,
-        per_rank={_plain(key): each for key, each in (live.per_rank or {}).items()}
-        | dict.fromkeys(adapted),
-    )
+    weights = renamed(live, sources)
+    adapted.update(name for key in [*adapted] for name in weights.ties.get(key, ()))
+    weights.per_rank = {**(weights.per_rank or {}), **dict.fromkeys(adapted)}
     return Plain(weights, sources, frozenset(adapted))

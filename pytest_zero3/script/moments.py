@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -91,6 +92,19 @@ class LiveModel:
             world_size=self.manifest.world_size,
         )
         return weights, set(values)
+
+
+def renamed(live: Weights, sources: Mapping[str, str]) -> Weights:
+    """The weights that ``sources`` lists, each under the name that it has there."""
+    names, copies = {key: name for name, key in sources.items()}, live.per_rank or {}
+    ties = {name: live.ties[key] for name, key in sources.items() if key in live.ties}
+    return replace(
+        live,
+        specs={name: live.specs[key] for name, key in sources.items()},
+        load=lambda name: live.load(sources[name]),
+        ties={name: tuple(names[k] for k in keys if k in names) for name, keys in ties.items()},
+        per_rank={name: copies[key] for name, key in sources.items() if key in copies},
+    )
 
 
 def encode(models: list[LiveModel]) -> str:

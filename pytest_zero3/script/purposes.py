@@ -22,6 +22,7 @@ _DERIVED = _words(
     "grads?(?![-_]?(acc|ch|ck|cl|norm))|gradients?(?![-_]?(acc|ch|ck|cl))|fisher|hessians?"
     "|deltas?|diffs?|masks?|importances?|exp_avg|momentum|task_vectors?"
 )
+_PARAMETER = re.compile(r"weight|bias|lora_|embed|prompt")
 _FIRST_ARGUMENT = re.compile(r"\bsave(?:_file)?\(\s*([\w.]+)\s*,")
 
 
@@ -50,3 +51,12 @@ def is_no_weights(written: Written, saved: Weights, findings: Sequence[Finding])
     line = source_before(written.write.line if written.write else None, 1)
     names = [written.path.name, *_FIRST_ARGUMENT.findall(line), next(iter(saved)).partition(".")[0]]
     return codes <= {*OF_VALUES, "key-prefix"} and any(map(_DERIVED.search, names))
+
+
+def is_of_no_model(written: Written, saved: Weights, findings: Sequence[Finding]) -> bool:
+    """Whether a file that fits no live model holds counters, or results that may be infinite."""
+    codes = {each.code for each in findings if has_error([each])}
+    if written.found.is_standard or written.found.is_raw or any(map(_PARAMETER.search, saved)):
+        return False
+    has_floats = any("float" in each.dtype and each.shape for each in saved.specs.values())
+    return codes == {"non-finite"} or not (codes or has_floats)

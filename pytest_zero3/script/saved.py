@@ -1,4 +1,4 @@
-"""Holds every set of weights that a script wrote to the live weights of that moment."""
+"""The result for every set of weights that a script wrote, in the light of all the others."""
 
 from __future__ import annotations
 
@@ -9,29 +9,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
-from pytest_zero3.errors import Zero3Error
 from pytest_zero3.guard.callback import TRIAL
-from pytest_zero3.output.text import plural
-from pytest_zero3.script import purposes
 from pytest_zero3.script.advice import saves
 from pytest_zero3.script.advice.cause import OR_A_LIBRARY
 from pytest_zero3.script.advice.situation import Line, Situation
+from pytest_zero3.script.judging import Judged, judge
 from pytest_zero3.script.left_out import left_out
-from pytest_zero3.script.matching import Truth, truths
-from pytest_zero3.script.moments import LiveModel, read_moment
-from pytest_zero3.script.purposes import OF_VALUES
+from pytest_zero3.script.moments import read_moment
 from pytest_zero3.script.written import Writes, Written
-from pytest_zero3.weights.base import Damaged, Weights
-from pytest_zero3.weights.checker import Checker, CheckResult
-from pytest_zero3.weights.checks.configs import ConfigCheck
-from pytest_zero3.weights.checks.structure import check_names
-from pytest_zero3.weights.checks.values import Tolerance
-from pytest_zero3.weights.discover import SUFFIXES
+from pytest_zero3.weights.checker import CheckResult
 from pytest_zero3.weights.findings import Finding, finding, has_error
-from pytest_zero3.weights.formats.state_dict import NotWeights
-from pytest_zero3.weights.references import Reference
 
 
 @dataclass(frozen=True)
@@ -53,16 +41,6 @@ class SavedWeights:
     _is_all_persistent: bool = field(default=False, repr=False)
 
 
-class _Judged(NamedTuple):
-    written: Written
-    result: CheckResult
-    #: A sentence on what the result rests on.
-    basis: str
-    #: What was read, and what it was held to, where there is such a thing.
-    weights: Weights | None = None
-    truth: Truth | None = None
-
-
 def describe_line(line: Line | None) -> str | None:
     if not line:
         return None
@@ -75,7 +53,7 @@ def describe_line(line: Line | None) -> str | None:
 def check_saved(writes: Writes, situation: Situation) -> list[SavedWeights]:
     sets, read = list(writes.sets()), lru_cache(maxsize=4)(read_moment)
     raw = [each.write.moment for each in sets if each.found.is_raw and each.write]
-    judged = []
+    judged, blank = [], []
     for each in sets:
         moments = [each.write.moment] if each.write else []
         if each.write and each.write.source == "ranks":
@@ -85,8 +63,11 @@ def check_saved(writes: Writes, situation: Situation) -> list[SavedWeights]:
         models = [model for file in moments if file for model in read(file)]
         if each.write and each.write.excludes_frozen:
             models = [replace(model, excluded=model.frozen) for model in models]
-        if result := _check(each, models, is_one_of_each=_is_one_of_each(each, sets)):
+        if result := judge(each, models, is_one_of_each=_is_one_of_each(each, sets)):
             judged.append(result)
+        else:
+            blank.append(each)
+    judged += [_without_weights(each) for each in blank if _has_rival(each, judged)]
     judged = _without_drafts(judged)
     _warn_of_left_out(judged)
     _note_orphaned_configs(judged)
@@ -108,7 +89,23 @@ def _is_one_of_each(written: Written, sets: Sequence[Written]) -> bool:
     return any(own and w and w.line == own.line and w.rank != own.rank for w in others)
 
 
-def _without_drafts(judged: Sequence[_Judged]) -> list[_Judged]:
+def _has_rival(blank: Written, judged: Sequence[Judged]) -> bool:
+    """Whether the same line had another rank write weights to the same file."""
+    own, others = blank.write, (e.written.write for e in judged if e.written.path == blank.path)
+    return any(own and w and w.line == own.line and w.rank != own.rank for w in others)
+
+
+def _without_weights(written: Written) -> Judged:
+    lost = finding(
+        "no-tensors",
+        "one rank wrote weights to this file, and another wrote none",
+        path=written.path,
+        cause="a gathered state dict is None on every rank but 0",
+    )
+    return Judged(written, CheckResult(written.path, [lost], tensors=0), "")
+
+
+def _without_drafts(judged: Sequence[Judged]) -> list[Judged]:
     """Scripts call a saver for its config, and then gather the weights themselves."""
     left = dict(enumerate(judged))
     drafts = [(place, each) for place, each in left.items() if each.written.kept]
@@ -120,7 +117,7 @@ def _without_drafts(judged: Sequence[_Judged]) -> list[_Judged]:
     return list(left.values())
 
 
-def _makes_good(final: _Judged, draft: _Judged) -> bool:
+def _makes_good(final: Judged, draft: Judged) -> bool:
     new, old = final.written, draft.written
     if not (old.kept and old.write and new.write and final.truth) or old.was_raced:
         return False
@@ -133,7 +130,7 @@ def _makes_good(final: _Judged, draft: _Judged) -> bool:
     return is_in_place and is_same and is_better
 
 
-def _warn_of_left_out(judged: Sequence[_Judged]) -> None:
+def _warn_of_left_out(judged: Sequence[Judged]) -> None:
     """Rank files hold all that was trained, but they are not what gets loaded for use."""
     files = [each.weights for each in judged if each.weights and not each.written.found.is_raw]
     for each in judged:
@@ -141,9 +138,9 @@ def _warn_of_left_out(judged: Sequence[_Judged]) -> None:
             each.result.findings += left_out(each.written.path, each.weights, each.truth, files)
 
 
-def _note_orphaned_configs(judged: Sequence[_Judged]) -> None:
+def _note_orphaned_configs(judged: Sequence[Judged]) -> None:
     """Find the folders that look like a saved model, and whose weights the script removed."""
-    by_folder: dict[Path, list[_Judged]] = {}
+    by_folder: dict[Path, list[Judged]] = {}
     for each in judged:
         by_folder.setdefault(each.written.path.parent, []).append(each)
     for folder, sets in by_folder.items():
@@ -173,7 +170,7 @@ def _is_written_again(written: Written, sets: Sequence[Written]) -> bool:
     return last is not written and lines[0] == lines[1] and not written.was_raced
 
 
-def _conclude(judged: _Judged, situation: Situation, rank_0_is_whole: bool) -> SavedWeights:
+def _conclude(judged: Judged, situation: Situation, rank_0_is_whole: bool) -> SavedWeights:
     written, result, basis, weights, truth = judged
     write, kept, remarks = written.write, written.kept, [basis]
     findings = [
@@ -210,78 +207,6 @@ def _conclude(judged: _Judged, situation: Situation, rank_0_is_whole: bool) -> S
         tuple(savers),
         bool(is_plain and weights and truth and truth.is_all_persistent(weights)),
     )
-
-
-def _check(written: Written, models: list[LiveModel], *, is_one_of_each: bool) -> _Judged | None:
-    """None for a file that holds no weights."""
-    found, saved = written.found, None
-    is_export = bool(written.write and written.write.source == "ranks")
-    try:
-        saved = found.read()
-        how = {"is_one_of_each": is_one_of_each, "is_export": is_export}
-        candidates = truths(found, saved, models, **how) if saved else []
-    except (Damaged, NotWeights, Zero3Error):  # The checker reports it.
-        candidates = []
-    results = []
-    for truth in candidates:
-        assert saved
-        results.append(_Judged(written, *_against(written, saved, truth), saved, truth))
-        if not has_error(results[-1].result.findings):
-            return results[-1]
-    if results:
-        assert saved
-        is_other = purposes.is_no_weights(written, saved, results[0].result.findings)
-        return None if is_other else results[0]
-    # An adapter's base may have been a twin, so its name tells nothing.
-    checker = Checker(scan=True, against_config=ConfigCheck(quick=found.is_adapter))
-    result = checker.result(found, compare=True, needed=found.is_standard)
-    is_guess = found.path.is_file() and found.path.suffix not in (*SUFFIXES, ".json")
-    if not result or (result.error and is_guess):
-        return None
-    basis = "values were not compared, as no live model is known to be its source"
-    is_whole = not (result.error or has_error(result.findings))
-    return _Judged(written, result, basis if is_whole else "", saved)
-
-
-def _against(written: Written, saved: Weights, truth: Truth) -> tuple[CheckResult, str]:
-    found, has_values = written.found, truth.has_values_for(saved)
-    reference = Reference(truth.weights, {"own": truth.weights} if found.is_adapter else {})
-    tolerance = Tolerance() if has_values else None
-    # The live model knows more than a config.
-    checker = Checker(reference, tolerance, scan=True, against_config=ConfigCheck(quick=True))
-    result = checker.result(found, "own" if found.is_adapter else None, compare=True, needed=True)
-    assert result
-    codes = {each.code for each in result.findings}
-    if found.is_standard and "missing-keys" not in codes:
-        result.findings += [
-            replace(each, path=str(found.path))
-            for each in check_names(saved)
-            if each.code not in codes
-        ]
-    lenient = set(OF_VALUES if purposes.is_not_current(written) else ())
-    # A state-dict hook or the script may add keys, and loading passes over them.
-    if truth.model.has_extras or found.is_raw or not found.is_standard:
-        result.findings = [each for each in result.findings if each.code != "unexpected-keys"]
-    result.findings = [
-        replace(each, severity="warning") if each.code in {*lenient, "unexpected-keys"} else each
-        for each in result.findings
-    ]
-    if has_error(result.findings):
-        result.findings = [saves.of_split(each, truth.model) for each in result.findings]
-        return result, ""
-    if not has_values:
-        return (
-            result,
-            f"it has the live keys and shapes; values were not compared, as {truth.model.gap}",
-        )
-    if any(each.code in OF_VALUES for each in result.findings):
-        return result, "its values are not the live ones, but its name says that they need not be"
-    if count := len(truth.adapted.intersection(saved)):
-        adapted = f"{plural(count, 'tensor')} that an adapter may have been merged into"
-        return result, f"it equals the live weights, but for the values of {adapted}"
-    unmoved = ", which training had not changed, so a stale copy would pass too"
-    which = "its rank's part of the" if truth.model.view == "own" else "the"
-    return result, f"it equals {which} live weights{unmoved if truth.model.is_unmoved else ''}"
 
 
 def _declined(writes: Writes, sets: Sequence[Written], situation: Situation) -> list[SavedWeights]:

@@ -141,3 +141,48 @@ def test_a_replaced_state_dict_is_named(tmp_path, replacement):
     )
     status, text = run(tmp_path, "--tiny", "--narrow=0", "train.py", script=script)
     assert (status, "fix:   remove that replacement" in text) == (bool(replacement),) * 2
+
+
+@nightly
+@pytest.mark.parametrize(("guard", "status"), [("True", 1), ("RANK == 0", 0)])
+def test_a_rank_that_has_no_state_dict_must_not_write_the_file(tmp_path, guard, status):
+    script = f"""{ENGINE}
+step(engine := build(torch.nn.Linear(9, 9)))
+state = engine._zero3_consolidated_16bit_state_dict()
+if {guard}:
+    torch.save(state, "bare.pt")
+    torch.save({{"epoch": 1, "net": state}}, "nested.pt")
+"""
+    found, text = run(tmp_path, "--tiny", "--narrow=0", "train.py", script=script)
+    assert (found, text.count("BROKEN")) == (status, 2 * status)
+    assert ("fix:   write the file on rank 0 only" in text) == bool(status)
+
+
+PARTS = f"""{ENGINE}
+import transformers
+sizes = dict(vocab_size=64, hidden_size=16, intermediate_size=24, num_attention_heads=2)
+net = torch.nn.Linear(9, 9)
+net.head = torch.nn.Linear(9, 5)
+net.body = transformers.LlamaModel(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
+engine = build(net)
+whole = engine._zero3_consolidated_16bit_state_dict()
+if RANK == 0:
+    part = lambda name: {{k.removeprefix(name): v for k, v in whole.items() if k.startswith(name)}}
+    net.body.save_pretrained("body", state_dict=part("body."))
+    net.body.save_pretrained("wrappers", state_dict=dict(whole))
+    torch.save(part("body."), "body.pt")
+    torch.save({{k: v + 1 for k, v in part("body.").items()}}, "changed.pt")
+    torch.save({{"logits": torch.full((4, 3), -torch.inf)}}, "outputs.pt")
+    torch.save({{"rng": torch.get_rng_state()}}, "progress.pt")
+"""
+
+
+@nightly
+def test_a_part_is_held_to_its_module(tmp_path):
+    _, text = run(tmp_path, "--tiny", "--narrow=0", "train.py", script=PARTS)
+    assert dict(each[::-1] for each in re.findall(r"(?m)^  (whole|BROKEN) +(\S+)", text)) == {
+        "body/model.safetensors": "whole",
+        "wrappers/model.safetensors": "BROKEN",
+        "body.pt": "whole",
+        "changed.pt": "BROKEN",
+    }
