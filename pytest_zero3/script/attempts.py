@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from pytest_zero3.output.status import Status, overall
 from pytest_zero3.script import lacking, listed
-from pytest_zero3.script.command import project_roots
+from pytest_zero3.script.command import LAUNCHERS, project_roots
 from pytest_zero3.script.data_forms import ROWS
 from pytest_zero3.script.ending import BEFORE_ZERO, CPU_BUG
 from pytest_zero3.script.late_saves import MOST_STEPS
@@ -166,7 +166,10 @@ class Attempts:
     def try_the_checkout(self, folder: Path) -> None:
         """A report from a library's repository may be about code that no release has."""
         first = self.counted
-        names = (listed.projects(folder).keys() & CORE - FRAMEWORKS - UNUSABLE) - set(first.chosen)
+        # A framework's checkout has run already, unless its release's command started the run.
+        started = LAUNCHERS.get(first.summary.runs[0].script.launch.program or "")
+        unused = CORE - (FRAMEWORKS - {started}) - UNUSABLE - set(first.chosen)
+        names = listed.projects(folder).keys() & unused
         if names and not first.has_found_it:
             before, why = self._overrides, f"this folder is a checkout of {min(names)}"
             if self._build(f"{why}, so next is --with .", [*before, "."]):

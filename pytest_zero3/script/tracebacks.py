@@ -26,8 +26,15 @@ _VARYING = re.compile(
 _REWORDED = re.compile(
     r"^(?:local|free) variable ('\w+') referenced.*|^cannot access \w+ variable ('\w+') where.*"
 )
-_COMPARED_LETTERS = 70
+_TELLING_LETTERS, _COMPARED_LETTERS = 35, 70
 _LONGEST_LINE = 2000
+
+
+def _letters(message: str) -> str:
+    """Releases reword the advice that follows a telling first sentence."""
+    line = _REWORDED.sub(r"\1\2", message.strip().partition("\n")[0])
+    first = _VARYING.sub("", line.partition(". ")[0])
+    return (first if len(first) >= _TELLING_LETTERS else _VARYING.sub("", line))[:_COMPARED_LETTERS]
 
 
 class Frame(NamedTuple):
@@ -47,12 +54,7 @@ class PostedError(NamedTuple):
 
     def is_like(self, kind: str, message: str) -> bool:
         """Whether an exception is this one, but for its sizes, paths and the model's class."""
-        ours, theirs = (
-            _VARYING.sub("", _REWORDED.sub(r"\1\2", each.strip().partition("\n")[0]))[
-                :_COMPARED_LETTERS
-            ]
-            for each in (message, self.message)
-        )
+        ours, theirs = map(_letters, (message, self.message))
         # A paste may be cut short, or go on with another rank's output.
         is_start = ours and theirs and (ours.startswith(theirs) or theirs.startswith(ours))
         is_told = not theirs and not _COMMON.fullmatch(self.type)

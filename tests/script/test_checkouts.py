@@ -1,10 +1,12 @@
 """Commands from a checkout of LLaMA-Factory run without that checkout."""
 
 import json
+import shutil
+from importlib.util import find_spec
 
 import pytest
 
-from pytest_zero3 import Zero3Error
+from pytest_zero3 import Zero3Error, libraries
 from pytest_zero3.script import invocation, listed
 from pytest_zero3.script.needs import Needs
 from tests.cli.test_run import run
@@ -141,3 +143,22 @@ def test_a_checkout_knows_its_own_version(tmp_path):
     (tmp_path / "setup.py").write_text('setup(name="acme-lab", version="1.2")')
     script = "from importlib.metadata import version\nprint('it is', version('acme_lab'))"
     assert "[rank 0] it is 1.2\n" in run(tmp_path, "--zero-stage=3", "train.py", script=script)[1]
+
+
+@nightly
+def test_a_librarys_checkout_is_tried_where_its_release_shows_nothing(tmp_path):
+    shutil.copytree(find_spec("peft").submodule_search_locations[0], tmp_path / "src/peft")
+    with (tmp_path / "src/peft/__init__.py").open("a") as file:
+        file.write("IS_UNRELEASED = True")
+    declared = f"[project]\nname = 'peft'\nversion = '{libraries.version('peft')}'"
+    (tmp_path / "pyproject.toml").write_text(declared)
+    script = f"""{ENGINE}
+import peft
+step(engine := build(torch.nn.Linear(9, 9), stage3_param_persistence_threshold=0))
+engine.save_checkpoint("ranks")
+if hasattr(peft, "IS_UNRELEASED"):
+    torch.save(engine.module.state_dict(), "model.pt")
+"""
+    status, text = run(tmp_path, "--tiny", "--narrow=0", "train.py", script=script)
+    assert (status, "a checkout of peft, so next is --with ." in text) == (1, True)
+    assert not (tmp_path / "build").exists()

@@ -87,6 +87,12 @@ def test_other_tools_tracebacks_give_their_places(text):
         ),
         ("ZeroDivisionError", "ZeroDivisionError: division by zero", True),
         ("KeyError: 'lora.0'", "KeyError: 'exp_avg'", False),
+        (
+            "RuntimeError: Inference tensors cannot be saved for backward. To work around it, copy",
+            "RuntimeError: Inference tensors cannot be saved for backward. Please do not use them",
+            True,
+        ),
+        ("ValueError: It failed. The batch is empty", "ValueError: It failed. No such file", False),
     ],
 )
 def test_errors_are_alike_but_for_what_a_twin_changes(posted, raised, is_like):
