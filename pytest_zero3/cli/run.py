@@ -170,6 +170,7 @@ def run(args: argparse.Namespace) -> int:
             attempts.go_through_the_data()
             attempts.reach_late_save()
             attempts.turn_on_liger()
+            attempts.try_the_projects_own()
             attempts.try_the_checkout(cwd)
             attempts.try_later_releases(args.versions)
             attempts.try_earlier_releases(args.versions)

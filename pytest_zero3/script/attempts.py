@@ -56,6 +56,13 @@ class Attempt(NamedTuple):
         return {*self.chosen, *(environment.stack.traced if environment else ())}
 
     @property
+    def listed(self) -> dict[str, str]:
+        """The requirements of the project around the script."""
+        script = self.summary.runs[0].script
+        folder = script.cwd / script.launch.folder
+        return listed.packages(folder, *project_roots(script.cwd, folder / script.launch.argv[0]))
+
+    @property
     def status(self) -> Status:
         return overall(each.verdict.status for each in self.summary.runs)
 
@@ -96,11 +103,7 @@ class Attempts:
         """This ends, as each package is added at most once, and then bounded at most once."""
         while True:
             summary, used, chosen = self.counted
-            said, script = lacking.complaints(summary.runs), summary.runs[0].script
-            folder = script.cwd / script.launch.folder
-            own = listed.packages(
-                folder, *project_roots(script.cwd, folder / script.launch.argv[0])
-            )
+            said, own = lacking.complaints(summary.runs), self.counted.listed
             unbounded = (set(self._overrides) - self._given) & used.keys()
             wanted = lacking.requirements(said, used, set(chosen) - unbounded, own)
             reason = "the stack lacks something" if wanted else "a package cannot be imported"
@@ -162,6 +165,20 @@ class Attempts:
             for name in sorted(filter(None, names - set(chosen)))
             for release in releases_after(name, Version(used[name]))[-1:]
         ]
+
+    def try_the_projects_own(self) -> None:
+        """A reporter installs a project once, and its code may not fit the releases of the day."""
+        first, before = self.counted, self._overrides
+        stack = (run := first.summary.runs[0]).script.environment
+        if not (stack and run.verdict.failure) or first.has_found_it:
+            return
+        names = lacking.misfitting(run.verdict.failure) - {*first.told, *dict(stack.stack.reported)}
+        wanted = listed.oldest([first.listed[n] for n in names & first.listed.keys()], first.used)
+        if wanted and self._again("the project allows an older release", wanted):
+            self.add_what_lacks()
+            if self.counted.status == Status.NO_VERDICT and not self.counted.has_found_it:
+                self._say("that gave no verdict either, so the earlier one stands")
+                self.counted, self._overrides = first, before
 
     def try_the_checkout(self, folder: Path) -> None:
         """A report from a library's repository may be about code that no release has."""

@@ -88,6 +88,15 @@ def importer(failure: Failure) -> set[str]:
     return {canonicalize_name(each[1]) for each in places if each}
 
 
+def misfitting(failure: Failure) -> set[str]:
+    """The packages that lack a name or an argument that they were asked for."""
+    names = too_old([f"{failure.type}: {failure.message}"])
+    if failure.type == "TypeError" and "unexpected keyword argument" in failure.message:
+        called = (_PACKAGE.search(frame[0]) for frame in failure.stack)
+        names |= {canonicalize_name(each[1]) for each in called if each}
+    return names
+
+
 def _is_absent(failure: Failure) -> bool:
     return failure.type == "PackageNotFoundError" or is_import_error(failure.type, failure.message)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -70,6 +70,17 @@ def packages(*folders: Path) -> dict[str, str]:
             if is_meant and not wanted.url and name not in UNUSABLE:
                 found.setdefault(name, f"{name}{wanted.specifier}")
     return found
+
+
+def oldest(requirements: Iterable[str], used: Mapping[str, str]) -> list[str]:
+    """The pin or the lower bound of each, where that is older than the release used."""
+    return sorted(
+        f"{wanted.name}=={bound.version}"
+        for wanted in map(Requirement, requirements)
+        for bound in wanted.specifier
+        if bound.operator in ("==", ">=", "~=") and wanted.name in used
+        if Version(bound.version.removesuffix(".*")) < Version(used[wanted.name])
+    )
 
 
 def _declared(file: Path) -> dict[str, object]:

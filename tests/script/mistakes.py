@@ -105,6 +105,16 @@ def nothing_to_train(fixed):
     build(layers().requires_grad_(fixed))
 
 
+def empty_group(fixed):
+    net = layers()
+    groups = [{"params": list(net.parameters())}, {"params": []}]
+    optimizer = torch.optim.AdamW(groups[:1] if fixed else groups)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2}}
+    given = {"optimizer": optimizer, "lr_scheduler": scheduler, "config": config}
+    step(deepspeed.initialize(model=net, **given)[0])
+
+
 def optimizer_of_another_model(fixed):
     net = layers()
     step(build(net, trained=list((net if fixed else layers()).parameters())))

@@ -160,5 +160,19 @@ if hasattr(peft, "IS_UNRELEASED"):
     torch.save(engine.module.state_dict(), "model.pt")
 """
     status, text = run(tmp_path, "--tiny", "--narrow=0", "train.py", script=script)
-    assert (status, "a checkout of peft, so next is --with ." in text) == (1, True)
+    assert (status, "BROKEN model.pt" in text) == (1, True)
     assert not (tmp_path / "build").exists()
+
+
+@nightly
+def test_a_project_gets_the_older_release_that_it_was_written_for(tmp_path):
+    (tmp_path / "requirements.txt").write_text("datasets>=2.19.2")
+    (tmp_path / "versions.txt").write_text("date: 2024-12-01")
+    script = f"""{ENGINE}
+from datasets import list_datasets
+step(engine := build(torch.nn.Linear(9, 9)))
+engine.save_checkpoint("ranks")
+"""
+    args = "--tiny", "--narrow=0", "--versions=versions.txt", "train.py"
+    status, text = run(tmp_path, *args, script=script)
+    assert (status, "cannot import name 'list_datasets'" in text) == (0, True)

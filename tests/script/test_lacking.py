@@ -125,3 +125,9 @@ def test_a_project_may_list_its_packages_elsewhere(tmp_path, name, text):
     (tmp_path / "pyproject.toml").write_text("project = 'art'")
     (tmp_path / name).write_text(text)
     assert listed.packages(tmp_path) == {"optree": "optree>=0.9"}
+
+
+def test_the_oldest_release_that_a_project_allows():
+    wanted = ["datasets>=2.14.6,<4", "peft==0.4.*", "trl>=0.12", "numpy", "absent==1"]
+    used = {"datasets": "3.1.0", "peft": "0.13.2", "trl": "0.12.0", "numpy": "2.1.0"}
+    assert listed.oldest(wanted, used) == ["datasets==2.14.6", "peft==0.4.*"]

@@ -4,6 +4,7 @@ import traceback
 
 import pytest
 
+from pytest_zero3 import libraries
 from pytest_zero3.script.advice.crashes import cause_of, traceback_text
 
 pytestmark = [
@@ -20,6 +21,7 @@ FIXES = {
     "training_twice": "train once with each Trainer",
     "engine_around_none": "only for a model that exists",
     "save_before_training": "from a callback's on_train_begin",
+    "empty_group": "leave empty parameter groups out",
     "nothing_to_train": "unfreeze what is to be trained",
     "optimizer_of_another_model": "build the optimizer from that module",
     "optimizer_of_two_models": "part of the one module",
@@ -74,8 +76,11 @@ FIXES = {
     "optimizer_state_at_stage_2": "use engine.save_checkpoint and load_checkpoint",
     "optimizer_state_for_torch": "use engine.save_checkpoint and load_checkpoint",
 }
-#: Only rank 0 raises there, and others would wait for it.
-ONE_RANK = {"save_without_optimizer": [pytest.mark.zero(stage=3, world_size=1)]}
+MARKS = {
+    # Only rank 0 raises there, and others would wait for it.
+    "save_without_optimizer": [pytest.mark.zero(stage=3, world_size=1)],
+    "empty_group": [pytest.mark.skipif(not libraries.satisfied("torch>=2.10"), reason="lenient")],
+}
 
 
 @pytest.fixture
@@ -87,7 +92,7 @@ def mistakes(zero_world, monkeypatch):
     return mistakes
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=ONE_RANK.get(n, ())) for n in FIXES])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n in FIXES])
 def test_a_mistake_gets_its_fix(mistakes, name):
     with pytest.raises(Exception) as caught:  # noqa: PT011
         getattr(mistakes, name)(fixed=False)

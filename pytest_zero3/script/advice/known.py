@@ -103,7 +103,7 @@ SIGNS = {
     "mismatched-sizes-not-ignored": ANY_SIZE,
     "any-size-loads-nothing": f"{_LOADING} & {ANY_SIZE}",
     "experts-not-loaded": _LOADING,
-    "empty-group-breaks-the-scheduler": r"lr_scheduler\.py",
+    "empty-group-breaks-the-scheduler": r"lr_scheduler\.py & transformers/trainer\.py",
     "schedule-needs-the-optimizers-defaults": r"trainer\.py create_scheduler",
     "accelerator-after-arguments": r"accelerator\.py __init__",
     "trainer-builds-no-engine": r"trainer\.py",

@@ -25,6 +25,14 @@ _EARLY_SAVE = Cause(
 )
 CAUSES = [
     Cause(
+        r"^ValueError: zip\(\) argument 2 is longer",
+        r"/optim/lr_scheduler\.py ",
+        "DeepSpeed removed an empty parameter group after the scheduler had recorded a rate for "
+        "each, which torch refuses from 2.10 on; with LoRA, the group without decay is empty",
+        "leave empty parameter groups out when you create the optimizer",
+        needs_stage_3=False,
+    ),
+    Cause(
         r"^TypeError: Signature mismatch between <function get_new_tensor_fn_for_dtype",
         "",
         "from torch 2.13 on, torch._dynamo cannot be imported while zero.Init has replaced "
