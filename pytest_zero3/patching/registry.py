@@ -413,10 +413,14 @@ _TORCH = [
         "Notes placeholders that a script saves in a form that is not read back.",
     ),
     Patch(
-        "watch-conversions",
+        "watch-file-reads",
         Scope.SCRIPT,
-        ["deepspeed.utils.zero_to_fp32:get_fp32_state_dict_from_zero_checkpoint"],
-        "What a script saves next may be the weights of an earlier checkpoint.",
+        [
+            "deepspeed.utils.zero_to_fp32:get_fp32_state_dict_from_zero_checkpoint",
+            "safetensors.torch:load_file",
+            "torch:load",
+        ],
+        "What a script writes next may be the weights of an earlier save.",
     ),
     Patch(
         "watch-looks",

@@ -49,7 +49,7 @@ class Write:
     steps: int | None = None
     #: Whether a converter of rank files was told to leave out frozen parameters.
     excludes_frozen: bool = False
-    #: Whether its rank has made a state dict of rank files since the last step, so it may be that.
+    #: Whether the script has read saved weights since the last step, so that it may be those.
     may_be_converted: bool = False
 
 

@@ -58,9 +58,10 @@ def check_saved(writes: Writes, situation: Situation) -> list[SavedWeights]:
         moments = [each.write.moment] if each.write else []
         if each.write and each.write.source == "ranks":
             moments = raw[::-1]
-        elif each.write and each.write.may_be_converted and not each.found.is_raw:
-            moments += raw[::-1]
-        models = [model for file in moments if file for model in read(file)]
+        elif each.write and each.write.may_be_converted:
+            is_own = saves.GATHERING.isdisjoint(each.write.callers)
+            moments += [other.write.moment for other in sets if other.write and is_own]
+        models = [model for file in dict.fromkeys(moments) if file for model in read(file)]
         if each.write and each.write.excludes_frozen:
             models = [replace(model, excluded=model.frozen) for model in models]
         if result := judge(each, models, is_one_of_each=_is_one_of_each(each, sets)):

@@ -109,16 +109,18 @@ with GatheredParameters(list(net.parameters())):
 
 EARLIER = f"""{ENGINE}
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as read
-step(engine := build(torch.nn.Linear(9, 9)))
+step(engine := build(torch.nn.Linear(9, 9), stage3_gather_16bit_weights_on_model_save=True))
 engine.save_checkpoint("ranks")
+engine.save_16bit_model("early")
 step(engine)
 if RANK == 0:
-    torch.save({{key: FACTOR * each for key, each in read("ranks").items()}}, "model.pt")
+    torch.save({{key: FACTOR * each for key, each in READ.items()}}, "model.pt")
 """
 
 
 @nightly
+@pytest.mark.parametrize("read", ["read('ranks')", "torch.load('early/pytorch_model.bin')"])
 @pytest.mark.parametrize(("factor", "status"), [("1", 0), ("2", 1)])
-def test_a_script_may_save_what_it_read_from_an_earlier_checkpoint(tmp_path, factor, status):
-    script = EARLIER.replace("FACTOR", factor)
+def test_a_script_may_write_what_it_read_from_an_earlier_save(tmp_path, read, factor, status):
+    script = EARLIER.replace("FACTOR", factor).replace("READ", read)
     assert run(tmp_path, "--tiny", "--narrow=0", "train.py", script=script)[0] == status

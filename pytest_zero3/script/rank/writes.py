@@ -19,7 +19,13 @@ from typing import Any, NamedTuple
 from pytest_zero3 import patching
 from pytest_zero3.script.plan import Plan
 from pytest_zero3.script.rank.dumps import is_compressed
-from pytest_zero3.script.rank.journal import callers, is_projects, script_line, take_first
+from pytest_zero3.script.rank.journal import (
+    called_straight_by_script,
+    callers,
+    is_projects,
+    script_line,
+    take_first,
+)
 from pytest_zero3.script.rank.live import Models
 from pytest_zero3.script.safety.guard import Guard
 from pytest_zero3.script.safety.ledger import Ledger
@@ -105,7 +111,7 @@ class Watch:
         self._ends_at_save = plan.ends_at_save
         self._log, self._rank = SaveLog(plan.scratch), int(os.environ["RANK"])
         self._thread = threading.local()
-        self._converted_at: int | None = None
+        self._read_at: int | None = None
 
     @contextlib.contextmanager
     def _unwatched(self) -> Iterator[None]:
@@ -179,7 +185,7 @@ class Watch:
         moment, origin = self._models.capture(), _origin(frames[:depth])
         write = Write(self._rank, script_line(), "live", moment, names, in_turn, depth, origin)
         steps = self._models.steps
-        return replace(write, steps=steps, may_be_converted=self._converted_at == steps)
+        return replace(write, steps=steps, may_be_converted=self._read_at == steps)
 
     def _enter(self, path: Path, write: Write | None) -> None:
         if write:
@@ -227,8 +233,9 @@ class Watch:
                         log.wrote(path, write)
                 return wrapped(*args, **kwargs)
 
-    def convert(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        self._converted_at = self._models.steps
+    def read(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if called_straight_by_script(__name__):
+            self._read_at = self._models.steps
         return wrapped(*args, **kwargs)
 
     def export(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -245,7 +252,7 @@ class Watch:
 
 def install(plan: Plan, models: Models) -> None:
     watch = Watch(plan, models)
-    patching.wrap("watch-conversions")(watch.convert)
+    patching.wrap("watch-file-reads")(watch.read)
     patching.edit("watch-files")(lambda *_: sys.addaudithook(watch.audit))
     patching.wrap("watch-saves")(watch.save)
     patching.wrap("watch-exports")(watch.export)
