@@ -44,7 +44,7 @@ FLOORS = {
 #: The first release of each framework that runs here.
 FIRST = {"llamafactory": "0.8.0", "llmtuner": "0.1.0", "ms-swift": "1.5.4", "axolotl": "0.6.0"}
 #: The first that has upper bounds on the libraries. Earlier ones would fit any report.
-FIRST_WITH_BOUNDS = FIRST | {"ms-swift": "2.6"}
+FIRST_WITH_BOUNDS = FIRST | {"ms-swift": "2.6", "axolotl": "0.7.0"}
 #: It is new enough for torch, and still has that module.
 WITH_PKG_RESOURCES = "setuptools==79.0.1"
 #: What pytest needs. It overrules the upper bounds that packages such as mlflow have.
