@@ -217,6 +217,14 @@ assert width
 
 
 @nightly
+def test_two_lines_that_each_take_a_wrong_size_are_both_named(tmp_path):
+    script = MEASURING.replace("step(engine)", "height = net.weight.size(0)\nstep(engine)")
+    script = script.replace("assert width", "assert width and height")
+    _, text = run(tmp_path, "--tiny", "--zero-world-size=1", "train.py", script=script)
+    assert text.partition("narrowed down")[2].count("takes the size") == 2
+
+
+@nightly
 def test_the_line_that_takes_a_placeholders_size_is_named(tmp_path):
     status, text = run(tmp_path, "--tiny", "--zero-world-size=1", "train.py", script=MEASURING)
     line = MEASURING.splitlines().index("width = net.weight.shape[0]") + 1

@@ -40,6 +40,8 @@ _PACKAGES = {"swift": "ms-swift"}
 _LIKELY = 2
 #: A fault that is still in the newest release is looked for in so many before the report's.
 _EARLIER = 12
+#: More lines than this that each take a wrong size are no cause that a person can read.
+_MOST_SIZES = 4
 #: Others depend on these, so that a run without them often fails in another way.
 _ENTANGLED = {
     *("bf16", "fp16", "optimizer", "scheduler", "stage", "dtype", "torch_dtype"),
@@ -152,7 +154,7 @@ class _Narrowing:
         """Paragraph for the output. It is empty where there was nothing to try."""
         ending = []
         try:
-            self._misled += search.needed(list(self._measured), self._trials.with_true_sizes)
+            self._find_sizes()
             libraries = sorted(self._later, key=lambda name: not self._is_misled(name))
             first = libraries[: 0 if self._is_own and not self._misled else _LIKELY]
             is_found = any(map(self._find_release, first))
@@ -170,6 +172,14 @@ class _Narrowing:
         lines = [*self._found(), *self._ruled_out(), *ending] or ["No change gave an answer."]
         fewer = f" on {self._trials.size} ranks" if self._trials.is_smaller else ""
         return "\n  ".join([f"narrowed down in {plural(count, 'more run')}{fewer}:", *lines])
+
+    def _find_sizes(self) -> None:
+        """Each line whose true size is enough, or else the few that are so together."""
+        lines, trial = list(self._measured), self._trials.with_true_sizes
+        self._misled += search.needed(lines, trial)
+        if lines and not self._misled and trial(lines) is Answer.GONE:
+            together = search.enough(lines, trial, _MOST_SIZES)
+            self._misled += together if len(together) <= _MOST_SIZES else []
 
     def _is_misled(self, name: str) -> bool:
         return any(_library_of(line.partition("/")[0]) == name for line in self._misled)
