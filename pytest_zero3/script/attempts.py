@@ -56,6 +56,11 @@ class Attempt(NamedTuple):
         return {*self.chosen, *(environment.stack.traced if environment else ())}
 
     @property
+    def reported(self) -> dict[str, str]:
+        environment = self.summary.runs[0].script.environment
+        return dict(environment.stack.reported) if environment else {}
+
+    @property
     def listed(self) -> dict[str, str]:
         """The requirements of the project around the script."""
         script = self.summary.runs[0].script
@@ -169,10 +174,10 @@ class Attempts:
     def try_the_projects_own(self) -> None:
         """A reporter installs a project once, and its code may not fit the releases of the day."""
         first, before = self.counted, self._overrides
-        stack = (run := first.summary.runs[0]).script.environment
-        if not (stack and run.verdict.failure) or first.has_found_it:
+        run = first.summary.runs[0]
+        if not (run.script.environment and run.verdict.failure) or first.has_found_it:
             return
-        names = lacking.misfitting(run.verdict.failure) - {*first.told, *dict(stack.stack.reported)}
+        names = lacking.misfitting(run.verdict.failure) - {*first.told, *first.reported}
         wanted = listed.oldest([first.listed[n] for n in names & first.listed.keys()], first.used)
         if wanted and self._again("the project allows an older release", wanted):
             self.add_what_lacks()
@@ -185,7 +190,10 @@ class Attempts:
         first = self.counted
         # A framework's checkout has run already, unless its release's command started the run.
         started = LAUNCHERS.get(first.summary.runs[0].script.launch.program or "")
-        unused = CORE - (FRAMEWORKS - {started}) - UNUSABLE - set(first.chosen)
+        released = {
+            name for name, each in first.reported.items() if not Version(each).is_devrelease
+        }
+        unused = CORE - (FRAMEWORKS - {started}) - UNUSABLE - released - set(first.chosen)
         names = listed.projects(folder).keys() & unused
         if names and not first.has_found_it:
             before, why = self._overrides, f"this folder is a checkout of {min(names)}"

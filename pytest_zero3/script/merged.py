@@ -41,7 +41,8 @@ def as_plain(live: Weights, manifest: Manifest, saved: Weights) -> Plain | None:
         for name, key in sources.items()
         if ".base_layer." in key or ".original_module." in key or name.rpartition(".")[0] in layers
     }
-    if adapted.isdisjoint(saved):
+    # A script with LoRA layers of its own keeps their keys, and merges into the live weights.
+    if all(name == without_wrappers(sources[name]) for name in adapted.intersection(saved)):
         return None
     weights = renamed(live, sources)
     adapted.update(name for key in [*adapted] for name in weights.ties.get(key, ()))
