@@ -251,6 +251,15 @@ _DEEPSPEED = [
         versions="deepspeed>=0.15.3",
     ),
     Patch(
+        "watch-set-masters",
+        Scope.SCRIPT,
+        _in(
+            "deepspeed.utils.tensor_fragment", "safe_set_full_fp32_param safe_set_local_fp32_param"
+        ),
+        "These set the fp32 copy alone, so the weight differs from it until the next step.",
+        versions="deepspeed>=0.12.4",
+    ),
+    Patch(
         "watch-updated-gradients",
         Scope.TINY,
         _in("deepspeed.utils.tensor_fragment", "safe_update_full_grad_vectorized"),

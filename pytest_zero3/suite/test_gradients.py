@@ -70,6 +70,17 @@ def test_a_gradient_can_be_set(zero_world: ZeroWorld, pads: bool) -> None:
     torch.testing.assert_close(read(model.bias), wanted)
 
 
+@STAGE_3
+@pytest.mark.parametrize("rest", [0, 1], ids=["even", "uneven"])
+def test_a_master_weight_can_be_set(zero_world: ZeroWorld, rest: int) -> None:
+    import torch
+
+    read, write = _utility("safe_get_full_fp32_param"), _utility("safe_set_full_fp32_param")
+    zero_world.initialize(model := torch.nn.Linear(7, size := 2 * zero_world.size + rest))
+    write(model.bias, wanted := torch.arange(float(size), device=zero_world.device))
+    torch.testing.assert_close(read(model.bias), wanted)
+
+
 @pytest.mark.zero(stage=[1, 2])
 @pytest.mark.parametrize("robin", [False, True], ids=["plain", "round_robin"])
 def test_a_gradient_can_be_read(zero_world: ZeroWorld, robin: bool) -> None:

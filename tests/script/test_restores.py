@@ -118,3 +118,14 @@ def test_a_checkpoint_that_is_not_found_is_mentioned(tmp_path):
     script = ENGINE + RESTORING.format("").replace('load_checkpoint("out"', 'load_checkpoint("far"')
     _, text = run(tmp_path, "--tiny", "--zero-stage=3", "train.py", script=script)
     assert "load_checkpoint found nothing in far, and restored nothing" in text
+
+
+@nightly
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_weight_that_is_set_through_its_fp32_copy_lasts(tmp_path, stage):
+    lines = "engine = build(net)\nsetter(net.bias, torch.full([9], 7.0))"
+    first = "from deepspeed.utils import safe_set_full_fp32_param as setter\n"
+    script = f"{IN_BF16}{first}{SETTING.format(lines)}"
+    args = f"--zero-stage={stage}", "--zero-world-size=3"  # They divide the bias.
+    status, text = run(tmp_path, "--tiny", *args, "train.py", script=script)
+    assert (status, "lasted: True" in text) == (0, True)

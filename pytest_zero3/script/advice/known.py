@@ -51,6 +51,7 @@ SIGNS = {
     "subset-file-is-bloated": "",
     "empty-parameter-breaks-gather": r"partition_parameters\.py wait ",
     "padded-gradient-cannot-be-set": " (set|update)_fp32_grad_for_param(_vectorized)? ",
+    "padded-weight-cannot-be-set": " set_full_hp_param ",
     "round-robin-misplaces-gradients": 'round_robin_gradients": true & _full_hp_grad ',
     "leaf-needs-a-positional-input": LEAF_WITHOUT_INPUT,
     "muon-keeps-an-overflow": '(?i)"muon"',

@@ -47,10 +47,19 @@ def install(plan: Plan, models: Models) -> None:
             _check_restored(engine.module, os.path.dirname(result[0]), is_part)
         return result
 
+    #: The ids of the parameters whose fp32 copy was set, which their next step takes over.
+    renewed: set[int] = set()
+
+    @patching.wrap("watch-set-masters")
+    def set_master(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        renewed.add(id(args[0] if args else kwargs["param"]))
+        return wrapped(*args, **kwargs)
+
     @patching.wrap("watch-master-weights")
     def step(wrapped: Any, engine: Any, args: Any, kwargs: Any) -> Any:
         if (plan.tiny or not engine.global_steps) and engine.is_gradient_accumulation_boundary():
-            _check_masters(engine)
+            _check_masters(engine, renewed)
+            renewed.difference_update(map(id, engine.module.parameters()))
         return wrapped(*args, **kwargs)
 
 
@@ -119,13 +128,14 @@ def _check_restored(model: Any, folder: str, is_part: bool) -> None:
     report("restored", folder, count, [lost] if stale else [])
 
 
-def _check_masters(engine: Any) -> None:
+def _check_masters(engine: Any, renewed: set[int]) -> None:
     """A step updates the optimizer's copy, and then writes that over the model's weights."""
     if count_parameters(engine.module, trainable_only=True) > MOST_VALUES:
         return
     changed = {
         id(share.parameter)
         for share in shares(engine.optimizer)
+        if id(share.parameter) not in renewed
         for own, master in [(share.live_values(), share.cut_from(share.master))]
         if own.is_floating_point() and own.shape == master.shape and not _is_near(own, master)
     }
