@@ -228,7 +228,7 @@ def test_hpz_without_an_optimizer(zero_world: ZeroWorld) -> None:
 
 
 @STAGE_3
-@needs("deepspeed>=0.10")
+@needs("deepspeed>=0.14.3")
 def test_hpz_with_two_models(zero_world: ZeroWorld) -> None:
     """Each ``from_pretrained`` enters zero.Init, as for a vision tower and a language model."""
     import deepspeed
