@@ -218,7 +218,7 @@ assert width
 
 @nightly
 def test_two_lines_that_each_take_a_wrong_size_are_both_named(tmp_path):
-    script = MEASURING.replace("step(engine)", "height = net.weight.size(0)\nstep(engine)")
+    script = MEASURING.replace("width = ", "height = net.weight.size(0)\nwidth = ")
     script = script.replace("assert width", "assert width and height")
     _, text = run(tmp_path, "--tiny", "--zero-world-size=1", "train.py", script=script)
     assert text.partition("narrowed down")[2].count("takes the size") == 2
