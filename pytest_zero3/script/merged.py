@@ -16,7 +16,7 @@ _OF_PEFT = re.compile(r"^base_model\.model\.|\.(base_layer|original_module)(?=\.
 _CONTAINER = re.compile(r"\.(lora_|ia3_|modules_to_save\.).*")
 
 
-class Plain(NamedTuple):
+class PlainModel(NamedTuple):
     weights: Weights
     #: The live key for each of its keys.
     sources: dict[str, str]
@@ -28,7 +28,7 @@ def _plain(key: str) -> str:
     return _OF_PEFT.sub("", without_wrappers(key))
 
 
-def as_plain(live: Weights, manifest: Manifest, saved: Weights) -> Plain | None:
+def as_plain(live: Weights, manifest: Manifest, saved: Weights) -> PlainModel | None:
     """None unless ``saved`` has an adapted layer under its plain name, and nothing of peft's."""
     own = {key for each in manifest.adapters.values() for key in each.own}
     own.update(filter(_CONTAINER.search, live))
@@ -47,4 +47,4 @@ def as_plain(live: Weights, manifest: Manifest, saved: Weights) -> Plain | None:
     weights = renamed(live, sources)
     adapted.update(name for key in [*adapted] for name in weights.ties.get(key, ()))
     weights.per_rank = {**(weights.per_rank or {}), **dict.fromkeys(adapted)}
-    return Plain(weights, sources, frozenset(adapted))
+    return PlainModel(weights, sources, frozenset(adapted))

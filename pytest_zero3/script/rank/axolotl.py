@@ -32,6 +32,9 @@ def install(plan: Plan, device: str) -> None:
         configs.fit_group(config, "sequence_parallel_degree")
         if plan.tiny:
             lower(config, "sequence_len", MOST_TOKENS)
+            # Its callback would need the run of wandb that Trainer no longer starts.
+            for name in filter(config.get, ("wandb_project", "use_wandb")):
+                change(config, name, None)
             config["dataset_num_proc" if "dataset_num_proc" in config else "dataset_processes"] = 1
             for name in (each for each in _LISTS if isinstance(config[each], list)):
                 entries = (_entry(plan, dict(each), config) for each in config[name])
