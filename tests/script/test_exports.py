@@ -92,12 +92,12 @@ def test_an_export_under_a_name_of_its_own_is_no_part(tmp_path, stage, state):
 
 
 @nightly
-@pytest.mark.parametrize("wrap", ["", "net = torch.compile(net)"], ids=["bare", "wrapped"])
-def test_a_wrappers_name_does_not_hide_a_lost_tie(tmp_path, wrap):
+def test_a_wrappers_name_does_not_hide_a_lost_tie(tmp_path):
     script = f"""{ENGINE}
 net = inner = torch.nn.Sequential(torch.nn.Linear(9, 9), torch.nn.Linear(9, 9))
 net[1].weight = net[0].weight
-{wrap}
+net = torch.nn.Sequential()
+net.add_module("_forward_module", inner)  # As Lightning 1.9 wraps it.
 step(build(net, stage=2))
 with GatheredParameters(list(net.parameters())):
     if RANK == 0:
