@@ -178,7 +178,7 @@ class Attempts:
         if not (run.script.environment and run.verdict.failure) or first.has_found_it:
             return
         names = lacking.misfitting(run.verdict.failure) - {*first.told, *first.reported}
-        wanted = listed.oldest([first.listed[n] for n in names & first.listed.keys()], first.used)
+        wanted = listed.oldest([v for k, v in first.listed.items() if k in names], first.used)
         if wanted and self._again("the project allows an older release", wanted):
             self.add_what_lacks()
             if self.counted.status == Status.NO_VERDICT and not self.counted.has_found_it:

@@ -34,7 +34,7 @@ from pytest_zero3.script.data_forms import (
 )
 from pytest_zero3.script.plan import MADE_UP, Plan
 from pytest_zero3.script.rank import columns, diffusion_inputs, images, sounds
-from pytest_zero3.script.rank.journal import callers, mark, note, script_line
+from pytest_zero3.script.rank.journal import callers, mark, note, script_handlers
 
 #: The form that each kind of trainer takes, by a word in its name. The rest take text.
 _TRAINERS = {
@@ -160,14 +160,7 @@ def cannot_be_had(error: Exception, names: list[str]) -> bool:
 
 def _has_other_source() -> bool:
     """Whether the script catches the error and loads its data anew, as after trying a cache."""
-    file, number = script_line() or ("", 0)
-    tries = ast.walk(ast.parse(source_of(file)))
-    return any(
-        each.lineno < number < handler.lineno and "load_dataset(" in ast.unparse(handler)
-        for each in tries
-        if isinstance(each, ast.Try)
-        for handler in each.handlers[:1]
-    )
+    return any("load_dataset(" in ast.unparse(each) for each in script_handlers())
 
 
 def install(plan: Plan) -> None:

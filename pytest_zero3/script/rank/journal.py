@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import sys
 import traceback
@@ -111,6 +112,13 @@ def script_line() -> tuple[str, int] | None:
     """The innermost line of the user's code that is running."""
     frames = (frame for package, frame in callers() if _is_scripts(package, frame))
     return next(((frame.f_code.co_filename, frame.f_lineno) for frame in frames), None)
+
+
+def script_handlers() -> list[ast.ExceptHandler]:
+    """The first handler of each ``try`` whose body holds that line."""
+    file, number = script_line() or ("", 0)
+    tries = (each for each in ast.walk(ast.parse(source_of(file))) if isinstance(each, ast.Try))
+    return [h for each in tries for h in each.handlers[:1] if each.lineno < number < h.lineno]
 
 
 def script_source() -> str:

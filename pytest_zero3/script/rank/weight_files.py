@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import os
 import sys
 from typing import Any
@@ -13,6 +12,7 @@ from pytest_zero3.script.rank.journal import (
     called_by_script,
     note,
     reached,
+    script_handlers,
     script_line,
     take_first,
 )
@@ -35,11 +35,8 @@ class _Unknown(dict[str, Any]):
 def _is_for_a_module() -> bool:
     """Whether the script goes on to load it, and has no way of its own to do without it."""
     file, number = script_line() or ("", 0)
-    source = source_of(file)
-    tries = (each for each in ast.walk(ast.parse(source)) if isinstance(each, ast.Try))
-    if any(each.lineno < number < first.lineno for each in tries for first in each.handlers[:1]):
-        return False
-    return "load_state_dict(" in "".join(source.splitlines()[number - 1 :][:_NEAR])
+    following = "".join(source_of(file).splitlines()[number - 1 :][:_NEAR])
+    return "load_state_dict(" in following and not script_handlers()
 
 
 def _is_posters(path: object) -> bool:
